@@ -1,0 +1,44 @@
+"""Built-in losses by name."""
+
+import difflib
+from collections.abc import Callable
+from typing import Any
+
+from jaxboost.losses import classification, regression
+from jaxboost.losses.loss import Loss
+
+BUILT_IN: dict[str, Loss | Callable[[], Loss]] = {
+    "squared": regression.squared,
+    "absolute": regression.absolute,
+    "huber": regression.huber,
+    "pseudo_huber": regression.pseudo_huber,
+    "log_cosh": regression.log_cosh,
+    "quantile": regression.quantile,
+    "multi_quantile": regression.multi_quantile,
+    "expectile": regression.expectile,
+    "logistic": classification.logistic,
+    "exponential": classification.exponential,
+    "focal": classification.focal,
+    "softmax": classification.softmax,
+    "multilabel": classification.multilabel,
+    "ordinal": classification.ordinal,
+}
+
+
+def as_loss(loss: Loss | Callable[..., Any] | str) -> Loss:
+    """Make a `Loss` of a plain function or a built-in's name. A factory's name means its defaults."""
+    if isinstance(loss, Loss):
+        return loss
+    if isinstance(loss, str):
+        if loss not in BUILT_IN:
+            nearest = difflib.get_close_matches(loss.lower(), BUILT_IN, n=1)
+            hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+            raise ValueError(f"Unknown loss {loss!r}.{hint} The built-ins: {', '.join(BUILT_IN)}.")
+        found = BUILT_IN[loss]
+        return found if isinstance(found, Loss) else found()
+    for name, factory in BUILT_IN.items():
+        if loss is factory:
+            raise TypeError(
+                f"jb.losses.{name} makes a loss from its settings. Call it: jb.losses.{name}(...)."
+            )
+    return Loss(loss)

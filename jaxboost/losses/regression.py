@@ -1,0 +1,91 @@
+"""Losses of the residual. With y of shape (n, m), all but `multi_quantile` sum over m outputs."""
+
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxboost.losses import checks, links
+from jaxboost.losses.loss import Loss
+
+Outputs = Float[Array, "*m"]
+Scalar = Float[Array, ""]
+
+
+def _of_residual(penalty: Callable[[Outputs], Outputs], metric: str | None) -> Loss:
+    def fn(pred: Outputs, y: Outputs) -> Scalar:
+        return jnp.sum(penalty(y - pred))
+
+    return Loss(fn, checks.count_columns, check=checks.finite, metric=metric)
+
+
+def _pinball(residual: Outputs, level: float | Outputs) -> Outputs:
+    # A slope of zero on the kink keeps an exact fit at rest.
+    return residual * jnp.where(residual > 0, level, jnp.where(residual < 0, level - 1, 0))
+
+
+def _log_cosh(residual: Outputs) -> Outputs:
+    # cosh overflows far from zero, and logaddexp cancels near it.
+    near = jnp.abs(residual) < 1
+    small = jnp.log1p(2 * jnp.sinh(jnp.where(near, residual, 0) / 2) ** 2)
+    size = jnp.abs(residual)
+    return jnp.where(near, small, size + jnp.log1p(jnp.exp(-2 * size)) - jnp.log(2))
+
+
+# The half gives a Hessian of 1, so penalties mean what they do in XGBoost.
+squared = _of_residual(lambda r: r**2 / 2, "rmse")
+absolute = _of_residual(lambda r: r * jnp.sign(r), "mae")
+log_cosh = _of_residual(_log_cosh, "mae")
+
+
+def huber(delta: float = 1.0) -> Loss:
+    """Squared within `delta` of the target, in the units of y, and linear beyond."""
+    checks.between("delta", delta, 0)
+
+    def penalty(r: Outputs) -> Outputs:
+        return jnp.where(jnp.abs(r) <= delta, r**2 / 2, delta * (jnp.abs(r) - delta / 2))
+
+    return _of_residual(penalty, "mae")
+
+
+def pseudo_huber(delta: float = 1.0) -> Loss:
+    """δ²(√(1 + (r/δ)²) − 1): a smooth `huber`."""
+    checks.between("delta", delta, 0)
+
+    def penalty(r: Outputs) -> Outputs:
+        # The textbook form cancels near zero; the other loses its Hessian far from it.
+        root = jnp.sqrt(1 + (r / delta) ** 2)
+        return jnp.where(root < 2, r**2 / (root + 1), delta**2 * (root - 1))
+
+    return _of_residual(penalty, "mae")
+
+
+def quantile(q: float = 0.5) -> Loss:
+    """The pinball loss, which the `q`-quantile minimises."""
+    checks.between("q", q, 0, 1)
+    return _of_residual(lambda r: _pinball(r, q), None)
+
+
+def expectile(q: float = 0.5) -> Loss:
+    """Squared loss, weighted by `q` above the prediction and by 1 − `q` below it."""
+    checks.between("q", q, 0, 1)
+    return _of_residual(lambda r: jnp.where(r > 0, q, 1 - q) * r**2, None)
+
+
+def multi_quantile(levels: Sequence[float] = (0.1, 0.5, 0.9)) -> Loss:
+    """Several quantiles at once. The link sorts them, which never raises the loss."""
+    if np.ndim(levels) != 1 or len(levels) == 0:
+        raise ValueError(f"levels must be a list such as [0.1, 0.5, 0.9], not {levels!r}.")
+    levels = tuple(levels)
+    for level in levels:
+        checks.between("Each level", level, 0, 1)
+    if np.any(np.diff(levels) <= 0):
+        raise ValueError(
+            f"levels must increase, but they are {levels}. Sort them, without repeats."
+        )
+
+    def fn(pred: Float[Array, " k"], y: Scalar) -> Scalar:
+        return jnp.mean(_pinball(y - pred, jnp.asarray(levels, pred.dtype)))
+
+    return Loss(fn, len(levels), links.ascending, check=checks.finite_column)
