@@ -1,0 +1,136 @@
+"""What a model remembers of its training columns."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+from typing import Any, Self
+
+import numpy as np
+from jaxtyping import Int
+
+MAX_LEVELS = 65_535
+
+# What a table's column can hold, in the words that errors use.
+KINDS = {
+    "number": "numbers",
+    "category": "text or categories",
+    "date": "dates",
+    "duration": "durations",
+    "empty": "no values",
+}
+
+Level = str | int | float | bool
+
+_LEVEL_PARSERS = {"str": str, "int": int, "float": float, "bool": lambda text: text == "True"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """The columns of X. `names`, `levels` and `kinds` are None unless X was a table.
+
+    Attributes:
+        n_features: The number of columns.
+        names: Each column's name.
+        levels: Each categorical column's values, all of one type; None for other columns.
+        missing: The number that marks a missing cell, besides NaN.
+        kinds: Each column's key in `KINDS`. Dates are seconds since 1970 in UTC, and durations
+            are seconds.
+    """
+
+    n_features: int
+    names: tuple[str, ...] | None = None
+    levels: tuple[tuple[Level, ...] | None, ...] | None = None
+    missing: float | None = None
+    kinds: tuple[str, ...] | None = None
+
+    @property
+    def n_levels(self) -> Int[np.ndarray, " features"]:
+        """Each column's number of levels, or -1 if it is not categorical."""
+        if self.levels is None:
+            return np.full(self.n_features, -1)
+        return np.array([-1 if levels is None else len(levels) for levels in self.levels])
+
+    def position(self, column: str | int) -> int:
+        """The position of a column, given by its name or by its position."""
+        if isinstance(column, str):
+            if self.names is None:
+                raise ValueError(f"X has no column names, so give {column!r} by its position.")
+            if column not in self.names:
+                close = difflib.get_close_matches(column, self.names, n=1)
+                hint = f" Did you mean {close[0]!r}?" if close else ""
+                raise ValueError(f"X has no column {column!r}.{hint}")
+            return self.names.index(column)
+        if isinstance(column, bool) or not isinstance(column, numbers.Integral):
+            raise ValueError(f"Give a column of X by its name or position, not as {column!r}.")
+        if not 0 <= column < self.n_features:
+            named = str(column) in (self.names or ())
+            hint = f" For the column of that name, write '{column}'." if named else ""
+            raise ValueError(
+                f"X has no column at position {column}: "
+                f"positions run from 0 to {self.n_features - 1}.{hint}"
+            )
+        return int(column)
+
+    def to_json(self) -> dict[str, Any]:
+        """A dict for strict JSON. Values are text, as JSON has no infinity and no exact int64."""
+        return {
+            "n_features": self.n_features,
+            "names": self.names and list(self.names),
+            "levels": self.levels and [_write_levels(levels) for levels in self.levels],
+            "missing": None if self.missing is None else repr(float(self.missing)),
+            "kinds": self.kinds and list(self.kinds),
+        }
+
+    @classmethod
+    def from_json(cls, data: Any) -> Self:
+        """The inverse of `to_json`. Raises ValueError for anything that it could not write."""
+        try:
+            schema = cls(
+                n_features=data["n_features"],
+                names=data["names"] and tuple(data["names"]),
+                levels=data["levels"] and tuple(map(_read_levels, data["levels"])),
+                missing=None if data["missing"] is None else float(data["missing"]),
+                kinds=data["kinds"] and tuple(data["kinds"]),
+            )
+            _validate(schema)
+            _require(schema.to_json() == data, "a field is unknown or has the wrong type")
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            raise ValueError(f"The model's list of columns is damaged: {error!r}") from error
+        return schema
+
+
+def _write_levels(levels: tuple[Level, ...] | None) -> dict[str, Any] | None:
+    if levels is None:
+        return None
+    return {"type": type(levels[0]).__name__ if levels else "str", "values": list(map(str, levels))}
+
+
+def _read_levels(data: Any) -> tuple[Level, ...] | None:
+    return None if data is None else tuple(map(_LEVEL_PARSERS[data["type"]], data["values"]))
+
+
+def _validate(schema: Schema) -> None:
+    n = schema.n_features
+    _require(type(n) is int and 0 < n < 2**31, "n_features is not a positive integer")
+    _require(schema.missing is None or not math.isnan(schema.missing), "missing is NaN")
+    for field in (schema.names, schema.levels, schema.kinds):
+        _require(
+            field is None or (isinstance(field, tuple) and len(field) == n),
+            f"names, levels and kinds need {n} entries",
+        )
+    if schema.names is not None:
+        _require(all(isinstance(name, str) for name in schema.names), "a name is not text")
+        _require(len(set(schema.names)) == n, "a name is repeated")
+    for levels in filter(None, schema.levels or ()):
+        _require(len(levels) <= MAX_LEVELS, f"a column has over {MAX_LEVELS:,} levels")
+        distinct = {level for level in levels if level == level}
+        _require(len(distinct) == len(levels), "a level is repeated or NaN")
+    for j, kind in enumerate(schema.kinds or ()):
+        has_levels = schema.levels is not None and schema.levels[j] is not None
+        _require(kind in KINDS and (kind == "category") == has_levels, "a column's kind is wrong")
+
+
+def _require(holds: bool, problem: str) -> None:
+    if not holds:
+        raise ValueError(problem)
