@@ -99,11 +99,13 @@ def test_levels_are_the_sorted_values_that_occur():
         pa.table(pl.DataFrame({"x": pl.Series(values, dtype=pl.Enum(declared))})),
         pa.record_batch({"x": pa.DictionaryArray.from_arrays([1, 2, 1], declared)}),
         pa.table({"x": pa.array(values, pa.string_view())}),
+        pl.DataFrame({"x": pl.Series(values, dtype=pl.Object)}),
         pa.table({"x": pa.chunked_array([categories(["c"]), categories(["a", "c"])])}),
     ):
         matrix, schema = read_features(X)
         assert schema.levels == (("a", "c"),)
         assert_array_equal(matrix[:, 0], [1, 0, 1])
+        assert_array_equal(read(X, schema), matrix)
 
 
 @pytest.mark.parametrize("encode", [pa.array, categories])
@@ -118,6 +120,21 @@ def test_levels_match_by_value_and_unseen_ones_are_missing(table, encode):
 def test_levels_match_across_types(table, levels, values):
     schema = schema_of(pd.DataFrame({"x": pd.Categorical(levels)}))
     assert_array_equal(read(table(x=values), schema)[:, 0], [1, nan, nan])
+
+
+def test_float_levels_match_in_float32():
+    schema = schema_of(pd.DataFrame({"x": pd.Categorical([0.1, 0.2])}))
+    assert_array_equal(read(pd.DataFrame({"x": [0.2]}, dtype="float32"), schema), [[1]])
+
+
+def test_nulls_inside_arrow_dictionaries_are_missing():
+    chunks = [pa.array([level, None]).dictionary_encode("encode") for level in "ba"]
+    assert_array_equal(read(pa.table({"x": pa.chunked_array(chunks)}))[:, 0], [1, nan, 0, nan])
+
+
+def test_extreme_timestamps_do_not_overflow():
+    matrix = read(pd.DataFrame({"t": [pd.Timestamp.min, pd.Timestamp.max]}))
+    assert matrix[:, 0] == pytest.approx([-(2**63) / 1e9, 2**63 / 1e9])
 
 
 def test_large_ids_stay_distinct_levels():

@@ -202,8 +202,13 @@ def _factorize(series: nw.Series[Any]) -> tuple[Int[np.ndarray, " rows"], list[A
         codes, distinct = native.factorize()
         return codes, distinct.tolist()
     if series.implementation.is_pyarrow():
-        encoded = native.dictionary_encode().combine_chunks()
+        encoded = native.dictionary_encode()
+        if any(chunk.dictionary.null_count for chunk in encoded.chunks):  # Arrow cannot merge these
+            encoded = encoded.cast(encoded.type.value_type).dictionary_encode()
+        encoded = encoded.combine_chunks()
         return encoded.indices.cast("int64").fill_null(-1).to_numpy(), encoded.dictionary.tolist()
+    if series.dtype == nw.Object:  # Polars cannot compare objects
+        return np.arange(len(series)), series.to_list()
     distinct = series.drop_nulls().unique()
     indices = list(range(len(distinct)))
     codes = series.replace_strict(distinct.to_list(), indices, default=-1, return_dtype=nw.Int32)
@@ -235,6 +240,8 @@ def _level_indices(
     if column.kind == "empty":
         return column.values
     if column.kind == "number":
+        if column.values.dtype == np.float32 and levels and isinstance(levels[0], float):
+            levels = np.array(levels, np.float32).tolist()  # so that a float32 0.1 finds 0.1
         distinct, codes = np.unique(column.values, return_inverse=True)
         column = Column("category", codes, distinct.tolist())
     if column.kind != "category":
@@ -310,8 +317,11 @@ def _kind_of(value: Any, name: str | int) -> str:
 
 def _seconds(times: Shaped[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
     """Whole seconds and the rest are converted apart, so that every unit rounds alike."""
-    whole = times.astype(f"{times.dtype.kind}8[s]")
-    return whole.astype(np.int64) + (times - whole) / np.timedelta64(1, "s")
+    times = times.astype(np.promote_types(times.dtype, f"{times.dtype.kind}8[s]"), copy=False)
+    tick = np.ones((), times.dtype.str.replace("M", "m"))
+    per_second = np.timedelta64(1, "s") // tick
+    whole, rest = np.divmod(times.view(np.int64), per_second)
+    return np.where(np.isnat(times), np.nan, whole + rest / per_second)
 
 
 def _object_seconds(value: Any) -> float:
