@@ -1,0 +1,146 @@
+"""What the speed benchmark times: one row for each workload or feature."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import datasets
+import libraries
+import numpy as np
+import synthetic
+import tasks
+
+SETTINGS = {"n_estimators": 100, "max_depth": 6, "learning_rate": 0.1, "max_bin": 256}
+PAIR = ("jaxboost", "xgboost")
+NEWTON = ("jaxboost", "jaxboost-newton", "xgboost")
+RIVALS = ("xgboost", "lightgbm", "lightgbm-quantised", "catboost")
+EVERY = ("jaxboost", *RIVALS)
+EVERY_AND_NEWTON = ("jaxboost", "jaxboost-newton", *RIVALS)
+
+
+# A job does its untimed preparation and returns the call to time. That call returns the fitted
+# model whose held-out loss is reported, if there is one.
+
+
+def fit(library, task, rows, params):
+    return lambda: libraries.fit(library, task, rows, **params)
+
+
+def resume(library, task, rows, params):
+    start = libraries.fit(library, task, rows, **params)
+    return fit(library, task, rows, params | {"init_model": start.model})
+
+
+def predict_early(library, task, rows, params):
+    fitted = libraries.fit(library, task, rows, **params)
+    rounds = params["n_estimators"] // 2
+
+    def call():
+        if library == "xgboost":
+            fitted.model.inplace_predict(rows.X, iteration_range=(0, rounds))
+        else:
+            fitted.model.predict(rows.X, n_rounds=rounds)
+        return fitted
+
+    return call
+
+
+def leaf_indices(library, task, rows, params):
+    fitted, package = libraries.fit(library, task, rows, **params), libraries.load(library)
+
+    def call():
+        if library == "xgboost":
+            fitted.model.predict(package.DMatrix(rows.X), pred_leaf=True)
+        else:
+            fitted.model.apply(rows.X)
+        return fitted
+
+    return call
+
+
+def cross_validate(library, task, rows, params):
+    package = libraries.load(library)
+
+    def call():
+        if library == "xgboost":
+            native = task.params[library] | params
+            rounds = native.pop("n_estimators")
+            package.cv(native, package.DMatrix(rows.X, rows.y), rounds, nfold=5)
+        else:
+            package.cv(task.loss, rows.X, rows.y, cv=5, verbose=False, **params)
+
+    return call
+
+
+@dataclass(frozen=True)
+class Case:
+    """`table` is a generator of rows or a real table's name. `params` override `SETTINGS`."""
+
+    n_rows: int = 200_000
+    task: Callable = tasks.logistic
+    table: Callable | str = synthetic.dense
+    params: dict = field(default_factory=dict)
+    libraries: tuple[str, ...] = PAIR
+    job: Callable = fit
+
+    @property
+    def settings(self):
+        """A parameter set to `None` is left out."""
+        return {k: v for k, v in (SETTINGS | self.params).items() if v is not None}
+
+    def split(self, folder, scale):
+        """The rows to train on, and a tenth as many held out."""
+        kind = {tasks.logistic: "binary", tasks.softmax: "multiclass"}.get(self.task, "real")
+        total = round(1.1 * self.n_rows * scale)
+        if isinstance(self.table, str):
+            rows = datasets.load(folder, self.table, kind)
+        else:
+            rows = self.table(total, kind)
+        return datasets.split(rows, [1 / 1.1], 0, total)
+
+
+CASES = {
+    "depth6": Case(1_000_000, libraries=EVERY_AND_NEWTON),
+    "depth8": Case(1_000_000, params={"max_depth": 8}, libraries=EVERY),
+    "covertype": Case(1_000_000, table="covertype", libraries=EVERY),
+    "squared": Case(500_000, tasks.squared, libraries=NEWTON),
+    "logistic": Case(500_000, tasks.logistic, libraries=NEWTON),
+    # Quantised LightGBM is left out where the leaves are not a Newton step.
+    "absolute": Case(task=tasks.absolute, libraries=(*PAIR, "lightgbm", "catboost")),
+    "multiclass": Case(50_000, tasks.softmax, libraries=EVERY),
+    "categorical": Case(table=synthetic.mixed),
+    "many_levels": Case(100_000, table=partial(synthetic.mixed, n_levels=5000)),
+    "sparse": Case(100_000, table=synthetic.sparse, params={"n_estimators": 3}),
+    "lossguide": Case(
+        100_000,
+        params={"grow_policy": "lossguide", "max_leaves": 255, "max_depth": 0, "n_estimators": 50},
+    ),
+    "min_child_samples": Case(task=tasks.squared, params={"min_child_samples": 100}),
+    "max_delta_step": Case(params={"max_delta_step": 0.5}),
+    "scale_pos_weight": Case(params={"scale_pos_weight": 3}),
+    "colsample_bylevel": Case(params={"colsample_bylevel": 0.5}),
+    "colsample_bynode": Case(params={"colsample_bynode": 0.5}),
+    "gradient_based": Case(params={"sampling_method": "gradient_based", "subsample": 0.2}),
+    "exact": Case(20_000, params={"tree_method": "exact", "max_bin": None, "n_estimators": 50}),
+    "approx": Case(50_000, params={"tree_method": "approx", "n_estimators": 30}),
+    "max_bin": Case(params={"max_bin": 1024}),
+    "monotone": Case(params={"monotone_constraints": (0,) * 10 + (1, -1) + (0,) * 16}),
+    "interaction": Case(
+        params={"interaction_constraints": [list(range(10)), list(range(10, 28))]},
+    ),
+    "init_model": Case(job=resume),
+    "rate_list": Case(params={"learning_rate": np.linspace(0.2, 0.02, 100).tolist()}),
+    "callbacks": Case(params={"callbacks": [lambda progress: None]}),
+    "predict_rounds": Case(1_000_000, params={"n_estimators": 200}, job=predict_early),
+    "apply": Case(1_000_000, job=leaf_indices),
+    "cv": Case(50_000, job=cross_validate),
+    "num_parallel_tree": Case(
+        params={
+            "num_parallel_tree": 10,
+            "n_estimators": 10,
+            "subsample": 0.8,
+            "colsample_bynode": 0.8,
+        }
+    ),
+    "gblinear": Case(params={"booster": "gblinear", "max_depth": None, "max_bin": None}),
+}

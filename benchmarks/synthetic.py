@@ -1,0 +1,62 @@
+"""Generated tables, which need no download."""
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+from datasets import Rows
+
+
+def dense(n_rows, kind):
+    """28 Normal columns: waves, an interaction, a linear part and 8 of noise."""
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((n_rows, 28), dtype=np.float32)
+    return _with_target(X, _signal(X, rng), kind, rng)
+
+
+def mixed(n_rows, kind, n_levels=12, seed=0):
+    """A data frame of 20 numeric columns, one with gaps, and 4 categorical ones."""
+    rng = np.random.default_rng(seed)
+    numbers = rng.standard_normal((n_rows, 20), dtype=np.float32)
+    signal = _signal(numbers, rng)
+    numbers[rng.random(n_rows) < 0.05, 0] = np.nan
+    X = pd.DataFrame(numbers).add_prefix("x")
+    levels = [f"level{i}" for i in range(n_levels)]
+    for column in range(4):
+        codes = (n_levels * rng.random(n_rows) ** 2).astype(int)  # many levels are rare
+        X[f"c{column}"] = pd.Categorical.from_codes(codes, levels)
+        signal += rng.normal(0, 0.5, n_levels)[codes]
+    return _with_target(X, signal, kind, rng)
+
+
+def sparse(n_rows, kind):
+    """50,000 columns at a density of 0.1%, of which the first 200 matter."""
+    rng = np.random.default_rng(0)
+    X = scipy.sparse.random_array(
+        (n_rows, 50_000), density=0.001, format="csr", dtype=np.float32, rng=rng
+    )
+    return _with_target(X, X[:, :200] @ rng.normal(0, 8, 200), kind, rng)
+
+
+def _signal(X, rng):
+    waves = 0.5 * np.sin(2 * X[:, :8]).sum(axis=1)
+    return waves + X[:, 8] * X[:, 9] + X[:, 10:20] @ rng.normal(0, 0.3, 10)
+
+
+def _with_target(X, signal, kind, rng):
+    noisy = signal + rng.logistic(size=len(signal))
+    match kind:
+        case "real":
+            return Rows(X, noisy)
+        case "positive":  # at least 1, below which the rivals' percentage errors are clipped
+            return Rows(X, 1 + rng.gamma(5, 4 * np.exp(signal / 3)))
+        case "binary":
+            return Rows(X, (noisy > 0).astype(float))
+        case "multiclass":
+            return Rows(X, np.digitize(noisy, [-3, -1.5, -0.5, 0.5, 1.5, 3]))
+        case "survival":
+            death, censoring = rng.exponential(np.exp(-signal / 2)), rng.exponential(2, len(signal))
+            return Rows(X, np.column_stack([np.minimum(death, censoring), death <= censoring]))
+        case "ranking":
+            grades = np.digitize(noisy, [-1, 1, 3, 4]).astype(float)
+            return Rows(X, grades, group=np.arange(len(signal)) // 15)
+    raise ValueError(f"Unknown kind of target: {kind!r}.")
