@@ -41,6 +41,11 @@ def finite_column(y: np.ndarray) -> None:
     finite(y)
 
 
+def non_negative(y: np.ndarray) -> None:
+    finite_column(y)
+    require(y, y >= 0, "Counts and amounts cannot be negative: drop the row, or use squared loss.")
+
+
 def count_columns(y: np.ndarray) -> int | None:
     """One output for each column of `y`, or a scalar for a single column."""
     return y.shape[1] if y.ndim > 1 and y.shape[1] > 1 else None

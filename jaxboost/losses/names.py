@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Callable
 from typing import Any
 
-from jaxboost.losses import classification, regression
+from jaxboost.losses import classification, distributions, positive, ranking, regression, survival
 from jaxboost.losses.loss import Loss
 
 BUILT_IN: dict[str, Loss | Callable[[], Loss]] = {
@@ -22,11 +22,23 @@ BUILT_IN: dict[str, Loss | Callable[[], Loss]] = {
     "softmax": classification.softmax,
     "multilabel": classification.multilabel,
     "ordinal": classification.ordinal,
+    "poisson": positive.poisson,
+    "gamma": positive.gamma,
+    "tweedie": positive.tweedie,
+    "negative_binomial": distributions.negative_binomial,
+    "normal": distributions.normal,
+    "student_t": distributions.student_t,
+    "multivariate_normal": distributions.multivariate_normal,
+    "cox": survival.cox,
+    "aft": survival.aft,
+    "pairwise": ranking.pairwise,
+    "lambdarank": ranking.lambdarank,
+    "listwise": ranking.listwise,
 }
 
 
 def as_loss(loss: Loss | Callable[..., Any] | str) -> Loss:
-    """Make a `Loss` of a plain function or a built-in's name. A factory's name means its defaults."""
+    """Make a `Loss` of a function or a built-in's name. A factory's name means its defaults."""
     if isinstance(loss, Loss):
         return loss
     if isinstance(loss, str):

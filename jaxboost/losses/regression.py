@@ -81,9 +81,7 @@ def multi_quantile(levels: Sequence[float] = (0.1, 0.5, 0.9)) -> Loss:
     for level in levels:
         checks.between("Each level", level, 0, 1)
     if np.any(np.diff(levels) <= 0):
-        raise ValueError(
-            f"levels must increase, but they are {levels}. Sort them, without repeats."
-        )
+        raise ValueError(f"levels must increase, but are {levels}. Sort them, without repeats.")
 
     def fn(pred: Float[Array, " k"], y: Scalar) -> Scalar:
         return jnp.mean(_pinball(y - pred, jnp.asarray(levels, pred.dtype)))

@@ -2,10 +2,10 @@
 
 import difflib
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
-from jaxboost.metrics import pointwise
+from jaxboost.metrics import ordering, pointwise, ranking
 from jaxboost.metrics.metric import Metric
 
 _MINIMIZED: dict[str, Callable[..., Any]] = {
@@ -16,7 +16,13 @@ _MINIMIZED: dict[str, Callable[..., Any]] = {
     "mlogloss": pointwise.mlogloss,
     "merror": pointwise.merror,
 }
-_MAXIMIZED: dict[str, Callable[..., Any]] = {}
+_MAXIMIZED: dict[str, Callable[..., Any]] = {
+    "auc": ordering.auc,
+    "aucpr": ordering.aucpr,
+    "concordance": ordering.concordance,
+    "ndcg": ranking.ndcg,
+    "map": ranking.mean_average_precision,
+}
 
 
 def as_metric(metric: Metric | Callable[..., Any] | str) -> Metric:
@@ -45,5 +51,10 @@ def _named(name: str) -> Metric:
                 f"Bad metric {name!r}. Only ndcg and map take a cutoff, which is a positive "
                 "integer, as in 'ndcg@10'."
             )
-        fn = partial(fn, k=int(cutoff))
+        fn = _with_cutoff(fn, int(cutoff))
     return Metric(fn, base in _MAXIMIZED, name=name, ignores_zero_weight=True)
+
+
+def _with_cutoff(fn: Callable[..., Any], k: int) -> Callable[..., Any]:
+    # Not a partial, whose signature would offer k to be filled by an extra of that name.
+    return lambda prediction, y, weight, group=None: fn(prediction, y, weight, group, k=k)

@@ -1,0 +1,88 @@
+"""Losses that order the rows of each group by relevance. Rows of weight zero are left out."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxboost.losses import checks
+from jaxboost.losses.loss import Loss
+from jaxboost.metrics.ranking import discount, gain
+
+Column = Float[Array, " n"]
+Mask = Bool[Array, " n"]
+Scalar = Float[Array, ""]
+
+# These two keep the work linear in the size of a group.
+_BLOCK = 512
+_TOP = 32
+
+
+def _check_relevance(y: np.ndarray) -> None:
+    checks.finite_column(y)
+    checks.require(y, y >= 0, "Relevance must be 0 or more, with 0 for an irrelevant row.")
+
+
+def _pairwise(pred: Column, y: Column, mask: Mask, weight: Column) -> Scalar:
+    """RankNet: the mean logistic loss of the pairs whose labels differ."""
+    # A large group is dealt at random into blocks, and only rows of one block are compared.
+    n, size = len(pred), min(len(pred), _BLOCK)
+    deal = np.random.default_rng(0).permutation(n) if n > size else slice(None)
+    pred, y, weight = (
+        jnp.pad(column[deal], (0, -n % size)).reshape(-1, size).T
+        for column in (pred, y, jnp.where(mask, weight, 0))
+    )
+
+    @jax.checkpoint  # or the gradient would store every pair
+    def against_block(row: tuple[Array, Array, Array]) -> tuple[Scalar, Array]:
+        own_pred, own_y, own_weight = row
+        beats = (own_y > y) & (own_weight > 0) & (weight > 0)
+        loss = (own_weight + weight) / 2 * jax.nn.softplus(pred - own_pred)
+        return jnp.sum(loss, where=beats), jnp.sum(beats)
+
+    loss, pairs = lax.map(against_block, (pred, y, weight), batch_size=16)
+    return jnp.sum(loss) / jnp.maximum(jnp.sum(pairs), 1)
+
+
+def _lambdarank(pred: Column, y: Column, mask: Mask, weight: Column) -> Scalar:
+    """1 − NDCG in value, with the derivatives of a pairwise loss weighted by changes in NDCG."""
+    mask, k = mask & (weight > 0), min(len(pred), _TOP)
+    score = lax.stop_gradient(pred)
+    top = lax.top_k(jnp.where(mask, score, -jnp.inf), k)[1]
+    place = jnp.arange(k)
+    position = jnp.full(len(pred), k).at[top].set(place)
+    worth = discount(position, k).astype(pred.dtype)
+    gains = jnp.where(mask, gain(y, jnp.max(y, where=mask, initial=0)), 0)
+    ideal = jnp.sum(lax.top_k(gains, k)[0] * worth[top])
+    gains = gains / jnp.where(ideal > 0, ideal, 1)
+
+    # Each of the top k rows is paired with every row below it.
+    gap, gain_gap = score[top, None] - score, gains[top, None] - gains
+    swap = jnp.abs(gain_gap) * (worth[top, None] - worth)
+    swap = jnp.where((place[:, None] < position) & mask, swap, 0)
+    # As in LightGBM and XGBoost, close pairs count more and a group's total pull is damped.
+    tied = (gap == 0) & mask
+    swap = jnp.where(jnp.all(tied[0] == mask), swap, swap / (0.01 + jnp.abs(gap)))
+    pull = 2 * jnp.sum(swap * jax.nn.sigmoid(-jnp.sign(gain_gap) * gap)) + 1e-10
+    swap *= jnp.log1p(pull) / (pull * jnp.log(2)) * (weight[top, None] + weight) / 2
+    surrogate = jnp.sum(swap * jax.nn.softplus(jnp.sign(gain_gap) * (pred - pred[top, None])))
+
+    # Tied rows share their gains, so the order of the input earns nothing.
+    shared = jnp.sum(tied * gains, axis=1) / jnp.maximum(jnp.sum(tied, axis=1), 1)
+    ndcg = jnp.where(ideal > 0, jnp.sum(shared * worth[top], where=mask[top]), 1)
+    group_weight = jnp.sum(weight, where=mask) / jnp.maximum(jnp.sum(mask), 1)
+    return group_weight * (1 - ndcg) + (surrogate - lax.stop_gradient(surrogate))
+
+
+def _listwise(pred: Column, y: Column, mask: Mask, weight: Column) -> Scalar:
+    """The cross-entropy between the softmax of the scores and each row's share of the relevance."""
+    mask = mask & (weight > 0)
+    total = jnp.sum(y, where=mask)
+    log_p = jax.nn.log_softmax(jnp.where(mask, pred, -1e30))
+    return -jnp.sum(weight * y * log_p, where=mask) / jnp.where(total > 0, total, 1)
+
+
+pairwise = Loss(_pairwise, scope="group", check=_check_relevance, metric="ndcg@10")
+lambdarank = Loss(_lambdarank, scope="group", check=_check_relevance, metric="ndcg@10")
+listwise = Loss(_listwise, scope="group", check=_check_relevance, metric="ndcg@10")
