@@ -32,7 +32,7 @@ class Loss:
     """
 
     fn: Callable[..., Any]
-    n_outputs: int | Callable[[np.ndarray], int] | None = None
+    n_outputs: int | Callable[[np.ndarray], int | None] | None = None
     link: Callable[..., Any] | None = None
     init: Any = None
     scope: Scope = "row"

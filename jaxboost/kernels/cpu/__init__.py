@@ -1,0 +1,163 @@
+"""Threaded Numba kernels, called from inside the compiled loop."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxboost.data.bins import Bins, Cells, Layout
+from jaxboost.data.matrix import Matrix, count_rows
+from jaxboost.kernels.cpu import binning, histograms, routing, search, sums, traversal, workspace
+from jaxboost.kernels.cpu.bridge import empty, run
+from jaxboost.kernels.cpu.columns import Columns, index_columns
+from jaxboost.kernels.forest import Forest
+from jaxboost.kernels.interface import Rules, Sizes, Splits, Window
+
+_ROWS_PER_THREAD = 4096
+_BINS_PER_THREAD = 1024
+_NARROW_FROM = (
+    1 << 16
+)  # rows times lanes; below it, narrow rows save too little to be worth rounding
+
+
+class _State(NamedTuple):
+    packed: workspace.Packed
+    root_totals: Any
+    work: workspace.Work
+
+
+@dataclass(frozen=True)
+class CpuKernels:
+    """See `Kernels` for what each method does."""
+
+    threads: int
+
+    def _threads_for(self, n_rows: int) -> int:
+        return max(1, min(self.threads, n_rows // _ROWS_PER_THREAD))
+
+    def assign_bins(self, matrix: Matrix, layout: Layout, n_rows: int, dtype: Any) -> Cells:
+        return binning.assign_bins(matrix, layout, n_rows, dtype, self.threads)
+
+    def index(self, layout: Layout, cells: Cells) -> Columns:
+        return index_columns(layout, cells, self.threads)
+
+    def start(
+        self,
+        bins: Bins,
+        g: Float[Array, "k n"],
+        h: Float[Array, "k n"],
+        sampled: Bool[Array, " n"],
+        sizes: Sizes,
+    ) -> _State:
+        threads, n_lanes = self._threads_for(bins.n_rows), workspace.count_lanes(len(g), sizes)
+        tallies = empty((threads, n_lanes), np.int32), empty((threads,), np.int32)
+        peaks, counts = run(workspace.measure, threads, (g, h, sampled), writes=tallies)
+        flushes_are_cheap = 4 * _few_rows(bins) < workspace.NARROW_ROWS
+        may_narrow = np.bool_(flushes_are_cheap and bins.n_rows * n_lanes >= _NARROW_FROM)
+        scratch = workspace.describe(bins, n_lanes, sizes)
+        scratch = run(workspace.choose_units, 1, (g, h, peaks, counts, may_narrow), writes=scratch)
+        totals = empty((threads, n_lanes), "int64")
+        packed, work, totals = run(
+            workspace.pack, threads, (g, h, sampled, counts), scratch, (totals,)
+        )
+        return _State(packed, totals, work)
+
+    def search(
+        self, bins: Bins, work: _State, window: Window, rules: Rules
+    ) -> tuple[_State, Splits]:
+        packed, root_totals, scratch = work
+        (width, _, n_outputs), n_lanes = window.bounds.shape, len(packed.unit.words)
+        table, few_rows = (bins.layout, bins.cells, bins.index, packed), _few_rows(bins)
+        nodes, source = (window.first, window.size), empty((width,), np.int8)
+        scratch, source = run(
+            histograms.plan, 1, (*nodes, root_totals, few_rows), (scratch,), (source,)
+        )
+
+        threads, pooled = self._threads_for(bins.n_rows * n_lanes), len(scratch.pool.words) > 0
+        copies = (
+            empty(
+                (threads, pooled * bins.index.room.shape[1] * workspace.padded_words(n_lanes)),
+                "int64",
+            ),
+            empty((threads, pooled * bins.n_bins * n_lanes), "int64"),
+            empty((threads,), np.int32),
+        )
+        scratch, _, *partial = run(
+            histograms.build, threads, (*table, *nodes, source), (scratch,), copies
+        )
+
+        threads = max(threads, min(self.threads, bins.n_bins * n_outputs // _BINS_PER_THREAD))
+        room = search.describe_search(bins, n_lanes, width, threads)
+        reads = (*table, window, rules, source, *partial)
+        scratch, _, found = run(search.search, threads, reads, (scratch,), room)
+
+        index, real = empty((width,), np.int32), window.bounds.dtype
+        splits = Splits(
+            gain=jax.ShapeDtypeStruct((width,), real),
+            feature=index,
+            cut=index,
+            after=index,
+            missing_left=empty((width,), bool),
+            levels=empty((width, bins.level_words), np.uint32),
+            sums=jax.ShapeDtypeStruct((width, 2, 2, n_outputs), real),
+        )
+        reads = (packed.unit, window, rules, found, few_rows)
+        scratch, splits = run(search.pick, 1, reads, (scratch,), (splits,))
+        return work._replace(work=scratch), splits
+
+    def route(
+        self,
+        bins: Bins,
+        work: _State,
+        node: Int[Array, " w"],
+        left: Int[Array, " w"],
+        splits: Splits,
+    ) -> _State:
+        threads = self._threads_for(bins.n_rows)
+        reads, n_left = (
+            (bins.layout, bins.cells, node, left, splits),
+            empty((threads, len(node)), np.int32),
+        )
+        scratch, n_left = run(routing.separate, threads, reads, (work.work,), (n_left,))
+        (scratch,) = run(routing.gather, threads, (node, left, n_left), (scratch,))
+        return work._replace(work=scratch)
+
+    def find_leaves(
+        self, bins: Bins, work: _State, left: Int[Array, " nodes"], splits: Splits
+    ) -> Int[Array, " n"]:
+        reads = (bins.layout, bins.cells, left, splits, work.work.rows, work.work.nodes)
+        leaf = empty((bins.n_rows,), np.int32)
+        return run(routing.find_leaves, self._threads_for(bins.n_rows), reads, writes=(leaf,))[0]
+
+    def leaf_sums(
+        self, leaf: Int[Array, " n"], values: tuple[Float[Array, "k n"], ...], n_nodes: int
+    ) -> tuple[Float[Array, "nodes k"], ...]:
+        n_blocks, k = sums.count_blocks(len(leaf), n_nodes), len(values[0])
+        blocks = empty((n_blocks, k, n_nodes, len(values)), "float64")
+        (blocks,) = run(
+            sums.sum_blocks, min(self.threads, n_blocks), (leaf, values), writes=(blocks,)
+        )
+        out = jax.ShapeDtypeStruct((len(values), n_nodes, k), values[0].dtype)
+        threads = self._threads_for(n_blocks * n_nodes * k // 4)
+        return tuple(run(sums.add_blocks, threads, (blocks,), writes=(out,))[0])
+
+    def traverse(self, forest: Forest, matrix: Matrix) -> Int[Array, "trees n"]:
+        return self._walk(forest, matrix, 0, len(forest.root))[1]
+
+    def predict(self, forest: Forest, matrix: Matrix, n_outputs: int) -> Float[Array, "k n"]:
+        return self._walk(forest, matrix, n_outputs, 0)[0]
+
+    def _walk(self, forest: Forest, matrix: Matrix, n_scores: int, n_leaves: int) -> tuple:
+        n = count_rows(matrix)
+        scores = jax.ShapeDtypeStruct((n_scores, n), forest.nodes.value.dtype)
+        writes = scores, empty((n_leaves, n), np.int32)
+        threads = self._threads_for(n * len(forest.root))
+        return run(traversal.walk_task, threads, (forest, matrix), writes=writes)
+
+
+def _few_rows(bins: Bins) -> np.float32:
+    """Up to this many rows, listing a node's occupied bins is cheaper than a whole histogram."""
+    per_row = len(bins.cells.entries) / bins.n_rows if bins.sparse else bins.n_features
+    return np.float32(bins.n_bins / per_row)

@@ -1,0 +1,101 @@
+"""Arguments that are each valid, but make no sense together."""
+
+from typing import Any
+
+from jaxboost.boosting.evaluation import metric_arguments, read_metrics
+from jaxboost.config import Params
+from jaxboost.data.dataset import Data
+from jaxboost.losses.loss import Loss
+from jaxboost.model.linking import link_arguments
+from jaxboost.model.model import Model
+from jaxboost.pytrees import is_traced
+from jaxboost.step.binding import loss_arguments
+
+
+def _refuse(condition: Any, message: str) -> None:
+    if condition:
+        raise ValueError(message)
+
+
+def check_combination(loss: Loss, data: Data, evals: dict[str, Data], params: Params) -> None:
+    _refuse(len(data) == 0, "X has no rows. Training needs at least one.")
+    _refuse(
+        params.early_stopping_rounds and not evals,
+        "early_stopping_rounds needs a set to watch. Pass evals={'valid': (X_valid, y_valid)}.",
+    )
+    _refuse(
+        params.hessian == "full"
+        and (
+            loss.scope != "row"
+            or params.step == "gradient"
+            or params.multi_strategy != "multi_output_tree"
+        ),
+        "hessian='full' needs a loss of one row, a step other than 'gradient' and "
+        "multi_strategy='multi_output_tree'. Use hessian='auto'.",
+    )
+    _refuse(
+        params.sampling_method == "gradient_based" and data.group is not None,
+        "sampling_method='gradient_based' draws single rows, and group= asks for whole groups. "
+        "Use sampling_method='uniform'.",
+    )
+    _refuse(
+        params.sampling_method == "gradient_based" and params.subsample is None,
+        "sampling_method='gradient_based' needs the share of rows to keep, such as subsample=0.2.",
+    )
+    _refuse(
+        params.init_model is not None and params.base_score is not None,
+        "init_model already has its base_score. Drop one of the two.",
+    )
+
+
+def check_extras_are_used(loss: Loss, data: Data, params: Params) -> None:
+    used = loss_arguments(loss, data, None) + link_arguments(loss.link, data.extras, None)
+    if params.eval_metric is not None:
+        used += [
+            name
+            for m in read_metrics(params.eval_metric, loss)
+            for name in metric_arguments(m, data)
+        ]
+    for name in data.extras:
+        _refuse(
+            name not in used,
+            f"extras has {name!r}, but neither the loss, the link nor a metric takes an argument of "
+            f"that name. Write loss(pred, y, {name}), or drop it.",
+        )
+
+
+def check_eval_set(loss: Loss, rows: Data, training: Data) -> None:
+    _refuse(
+        (rows.base_margin is None) != (training.base_margin is None),
+        "Either both the training rows and this set have a base_margin, or neither does. "
+        "Pass the set as jb.Data(X, y, base_margin=...).",
+    )
+    shapes = [None if data.y is None else ("n", *data.y.shape[1:]) for data in (rows, training)]
+    _refuse(shapes[0] != shapes[1], f"y has shape {shapes[0]}, but in training it has {shapes[1]}.")
+    for name in loss_arguments(loss, training, None):
+        _refuse(
+            name in training.extras and name not in rows.extras,
+            f"The loss got the extra {name!r} in training. Pass the set as jb.Data(X, y, extras=...).",
+        )
+    if loss.check is not None and rows.y is not None and not is_traced(rows.y):
+        loss.check(rows.y)
+
+
+def check_init_model(model: Any, data: Data, n_outputs: int | None, params: Params) -> None:
+    if not isinstance(model, Model):
+        raise TypeError(f"init_model must be a Model, such as jb.load(path) gives, not {model!r}.")
+    spec, k = model.spec, n_outputs or 1
+    _refuse(
+        spec.n_outputs != n_outputs,
+        f"init_model has {spec.n_outputs or 'scalar'} outputs, and this loss has {n_outputs or 'scalar'}.",
+    )
+    width = k if params.multi_strategy == "multi_output_tree" else 1
+    _refuse(
+        (model.forest.nodes.value.shape[1], spec.trees_per_round)
+        != (width, params.num_parallel_tree * k // width),
+        "init_model was trained with another multi_strategy or num_parallel_tree. Use the same.",
+    )
+    _refuse(
+        spec.needs_margin != (data.base_margin is not None),
+        "Either both init_model and these rows have a base_margin, or neither does.",
+    )

@@ -1,0 +1,107 @@
+"""The compiled loops over rounds: in chunks for a plain call, and whole inside a transformation."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxboost.boosting.evaluation import has_stopped
+from jaxboost.boosting.problem import Problem
+from jaxboost.boosting.round import Outcome, State, boost_round
+from jaxboost.data.padding import pad_rows
+from jaxboost.kernels.forest import compact, unstack
+from jaxboost.tree.shape import tree_sizes
+
+_CHUNK_SECONDS = 0.5  # Ctrl-C is answered between chunks
+_CHUNK_ROUNDS = 128
+_CHUNK_BYTES = 1 << 24
+MAX_PADDED_BYTES = 1 << 31
+
+_round = jax.jit(boost_round)  # so that finding its shapes and compiling it share one trace
+
+
+def _round_bytes(problem: Problem) -> int:
+    nodes = tree_sizes(problem.params, problem.bins, problem.leaf_width).nodes
+    return problem.trees_per_round * nodes * 4 * (8 + problem.leaf_width + problem.bins.level_words)
+
+
+@jax.jit
+def _run_chunk(
+    problem: Problem, state: State, rates: Float[Array, "room k"], count: Any
+) -> tuple[State, Outcome]:
+    first = state.round
+
+    def advance(loop: tuple[State, Outcome]) -> tuple[State, Outcome]:
+        place = loop[0].round - first
+        state, outcome = _round(problem, loop[0], rates[place])
+        return state, jax.tree.map(
+            lambda a, b: lax.dynamic_update_index_in_dim(a, b, place, 0), loop[1], outcome
+        )
+
+    shapes = _round.eval_shape(problem, state, rates[0])[1]
+    room = jax.tree.map(lambda a: jnp.zeros((len(rates), *a.shape), a.dtype), shapes)
+    return lax.while_loop(
+        lambda loop: (
+            (loop[0].round - first < count)
+            & ~has_stopped(problem.stopping, loop[0].round, loop[0].best)
+        ),
+        advance,
+        (state, room),
+    )
+
+
+def run_in_chunks(
+    problem: Problem, state: State, rates: Float[np.ndarray, "rounds k"]
+) -> Iterator[tuple[State, Outcome]]:
+    """Yield the state and the compacted outcome of each chunk, until the rounds end or stop early."""
+    room = min(_CHUNK_ROUNDS, max(1, _CHUNK_BYTES // _round_bytes(problem)))
+    done, count = 0, 1
+    while True:
+        started, count = time.perf_counter(), min(count, room, len(rates) - done)
+        chunk_rates = pad_rows(rates[done : done + count], room, 0)
+        before = int(state.round)
+        state, outcome = _run_chunk(problem, state, chunk_rates, np.int32(count))
+        ran = int(state.round) - before
+        trees, values = jax.tree.map(lambda a: np.asarray(a)[:ran], outcome)
+        seconds = time.perf_counter() - started
+        yield state, Outcome(compact(unstack(trees)), values)
+        done += ran
+        if done == len(rates) or has_stopped(
+            *jax.device_get((problem.stopping, state.round, state.best))
+        ):
+            return
+        count = max(1, min(16 * count, int(_CHUNK_SECONDS * count / seconds)))
+
+
+def run_whole(
+    problem: Problem, state: State, rates: Float[Array, "rounds k"]
+) -> tuple[State, Outcome]:
+    """Every round runs. Those after an early stop add nothing, and record NaN."""
+    size = len(rates) * _round_bytes(problem)
+    if size > MAX_PADDED_BYTES:
+        raise ValueError(
+            f"Inside a JAX transformation trees keep their full size, here {size / 2**30:.1f} GiB, over "
+            f"the limit of {MAX_PADDED_BYTES >> 30}. Lower max_depth or n_estimators, or set max_leaves."
+        )
+    return _run_whole(problem, state, rates)
+
+
+@jax.jit
+def _run_whole(
+    problem: Problem, state: State, rates: Float[Array, "rounds k"]
+) -> tuple[State, Outcome]:
+    def advance(state: State, rate: Array) -> tuple[State, Outcome]:
+        stopped = has_stopped(problem.stopping, state.round, state.best)
+        after, outcome = boost_round(problem, state, jnp.where(stopped, 0, rate))
+        best = jax.tree.map(lambda old, new: jnp.where(stopped, old, new), state.best, after.best)
+        return after._replace(best=best), outcome._replace(
+            values=jnp.where(stopped, jnp.nan, outcome.values)
+        )
+
+    state, (trees, values) = lax.scan(advance, state, rates)
+    return state, Outcome(unstack(trees), values)

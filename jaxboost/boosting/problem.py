@@ -1,0 +1,57 @@
+"""All that stays the same from round to round."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from jax.tree_util import register_dataclass
+
+from jaxboost.boosting.evaluation import Scorer, Stopping
+from jaxboost.config import Params
+from jaxboost.data.bins import Bins
+from jaxboost.data.matrix import Matrix
+from jaxboost.kernels.interface import Kernels
+from jaxboost.pytrees import static
+from jaxboost.step.curvature import FEW_OUTPUTS
+from jaxboost.step.objective import Objective
+from jaxboost.tree.constraints import Constraints
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Problem:
+    """The argument of the compiled loop.
+
+    Attributes:
+        group: `(rows,)` int32 ids for sampling whole groups, or None.
+        first_round: The rounds of `init_model`.
+        n_outputs: 1 for a scalar score.
+    """
+
+    bins: Bins
+    objective: Objective
+    group: Any
+    constraints: Constraints
+    eval_features: tuple[Matrix, ...]
+    scorers: tuple[Scorer, ...]
+    stopping: Stopping
+    first_round: Any
+    params: Params
+    kernels: Kernels = static()
+    n_outputs: int = static()
+
+    @property
+    def leaf_width(self) -> int:
+        return self.n_outputs if self.params.multi_strategy == "multi_output_tree" else 1
+
+    @property
+    def trees_per_round(self) -> int:
+        return self.params.num_parallel_tree * self.n_outputs // self.leaf_width
+
+    @property
+    def full_hessian(self) -> bool:
+        params, objective = self.params, self.objective
+        possible = self.leaf_width > 1 and objective.has_hessian and not objective.coupled
+        wanted = params.hessian == "full" or (
+            params.hessian == "auto" and self.n_outputs <= FEW_OUTPUTS
+        )
+        return possible and wanted and params.step != "gradient"

@@ -1,0 +1,79 @@
+"""What users see of a fit while it runs: a bar, log lines and callbacks."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from jaxboost.boosting.record import Record
+from jaxboost.model.model import Model
+
+_BAR_DELAY_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What a callback gets after each round.
+
+    Attributes:
+        iteration: The round that has just ended, counted from 0.
+        values: `values[set][name]` is the loss or a metric after it.
+    """
+
+    iteration: int
+    values: dict[str, dict[str, float]]
+    _record: Record
+
+    @cached_property
+    def model(self) -> Model:
+        """The model so far."""
+        return self._record.model(self.iteration + 1)
+
+
+class Reporter:
+    """Rounds arrive a chunk at a time, and are reported one by one."""
+
+    def __init__(self, record: Record) -> None:
+        self.record, self.n_rounds, params = record, record.first_round, record.params
+        self.period = 0 if params.verbose == "auto" else int(params.verbose)
+        self.bar = tqdm(
+            total=params.n_estimators,
+            unit="round",
+            delay=_BAR_DELAY_SECONDS,
+            disable=params.verbose != "auto",
+        )
+
+    def __enter__(self) -> "Reporter":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.bar.close()
+
+    def report(self, values: np.ndarray) -> bool:
+        """Returns whether a callback asked to stop."""
+        callbacks, first = self.record.params.callbacks, self.n_rounds
+        for row in values if callbacks or self.period else ():
+            progress = Progress(self.n_rounds, self._named(row), self.record)
+            self.n_rounds += 1
+            if self.period and progress.iteration % self.period == 0:
+                print(f"[{progress.iteration}]\t{_describe(progress.values)}")
+            answers = [callback(progress) for callback in callbacks]
+            if any(answer is True or answer is np.True_ for answer in answers):
+                return True
+        self.n_rounds = first + len(values)
+        if len(values):
+            self.bar.set_postfix_str(_describe(self._named(values[-1])), refresh=False)
+        self.bar.update(len(values))
+        return False
+
+    def _named(self, values: np.ndarray) -> dict[str, dict[str, float]]:
+        sets = zip(self.record.setup.labels.items(), values.tolist(), strict=True)
+        return {name: dict(zip(labels, row, strict=True)) for (name, labels), row in sets}
+
+
+def _describe(values: dict[str, dict[str, float]]) -> str:
+    return "  ".join(
+        f"{name} {label} {v:.5g}" for name, row in values.items() for label, v in row.items()
+    )

@@ -1,0 +1,77 @@
+"""Collecting rounds into a model."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxboost.boosting.round import Outcome
+from jaxboost.boosting.setup import Setup
+from jaxboost.config import Params
+from jaxboost.kernels.forest import compact, concatenate
+from jaxboost.model.model import Model
+from jaxboost.native import read_only
+from jaxboost.pytrees import is_traced
+
+
+@dataclass
+class Record:
+    """The outcomes so far. Rounds are counted from the first of `init_model`."""
+
+    setup: Setup
+    params: Params
+    outcomes: list[Outcome] = field(default_factory=list)
+
+    @property
+    def first_round(self) -> int:
+        earlier = self.params.init_model
+        return 0 if earlier is None else int(earlier.best_iteration) + 1
+
+    def history(self, n_rounds: int) -> dict[str, dict[str, Any]]:
+        xp = jax.numpy if is_traced([outcome.values for outcome in self.outcomes]) else np
+        values = xp.concatenate([outcome.values for outcome in self.outcomes])
+        earlier = {} if self.params.init_model is None else self.params.init_model.history
+        unknown = np.full(self.first_round, np.nan, values.dtype)
+
+        def series(name: str, label: str, new: Any) -> Any:
+            old = earlier.get(name, {}).get(label, unknown)[: self.first_round]
+            return xp.concatenate([old, new])[:n_rounds]
+
+        return {
+            name: {label: series(name, label, values[:, i, j]) for j, label in enumerate(labels)}
+            for i, (name, labels) in enumerate(self.setup.labels.items())
+        }
+
+    def model(self, n_rounds: int) -> Model:
+        """The model as it stood after `n_rounds`."""
+        setup, earlier = self.setup, self.params.init_model
+        forests = [outcome.trees for outcome in self.outcomes]
+        if earlier is not None:
+            forests.insert(
+                0, compact(earlier.forest, self.first_round * setup.spec.trees_per_round)
+            )
+        forest, intercept = concatenate(forests), setup.intercept
+        if not is_traced(forest):
+            forest = compact(forest, n_rounds * setup.spec.trees_per_round)
+            forest, intercept = jax.tree.map(read_only, (forest, intercept))
+        best = self._best_round(n_rounds) if self.params.early_stopping_rounds else n_rounds - 1
+        return Model(forest, intercept, best, self.history(n_rounds), None, setup.spec)
+
+    def _best_round(self, n_rounds: int) -> Any:
+        stopping, new_rounds = self.setup.problem.stopping, n_rounds - self.first_round
+        if new_rounds == 0:
+            return n_rounds - 1
+        values = [outcome.values for outcome in self.outcomes]
+        xp = jax.numpy if is_traced(values) else np
+        watched = xp.concatenate(values)[:new_rounds, -1, xp.asarray(stopping.column)] * xp.asarray(
+            stopping.sign
+        )
+        best = self.first_round + xp.argmin(xp.where(xp.isnan(watched), np.inf, watched))
+        if xp is np and not (watched < np.inf).any():
+            name, labels = list(self.setup.labels.items())[-1]
+            raise FloatingPointError(
+                f"{labels[int(stopping.column)]} on evals[{name!r}] was never finite, so early stopping "
+                "cannot choose a round. Check that set's targets, or use another eval_metric."
+            )
+        return int(best) if xp is np else best

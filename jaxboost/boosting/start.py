@@ -1,0 +1,87 @@
+"""The scores that training starts from."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxboost.data.dataset import Data
+from jaxboost.data.padding import pad_rows
+from jaxboost.losses.loss import Loss
+from jaxboost.model.model import Model
+from jaxboost.model.spec import margin_rows
+from jaxboost.pytrees import as_real, is_traced, real_dtype
+from jaxboost.step import diagnostics
+from jaxboost.step.centring import Shift
+from jaxboost.step.intercept import find_intercept
+from jaxboost.step.objective import Objective
+
+_JITTER = 1e-2
+
+
+def margins(data: Data, shift: Shift, init_model: Model | None, size: int) -> Float[Array, "k n"]:
+    """The part of the raw scores that is given: the margin, and an earlier model. `data` is unshifted."""
+    k = len(shift.scores)
+    if init_model is not None:
+        scores = init_model.predict_raw(data).reshape(len(data), k) - shift.scores
+    elif data.base_margin is not None:
+        scores = margin_rows(data.base_margin, k).T - shift.margin
+    else:
+        return np.zeros((k, size), real_dtype())
+    return pad_rows(as_real(scores), size).T
+
+
+def choose_jitter(objective: Objective, margin: Float[Array, "k n"]) -> Float[Array, ""]:
+    """Correlations and the like are 0/0 at a constant score, so their first round starts off it."""
+    if not objective.coupled:
+        return as_real(0)
+    terms, smooth, _ = diagnostics.inspect(objective, margin)
+    return as_real(_JITTER * ~(jnp.isfinite(terms).all() & smooth.all()))
+
+
+def choose_intercept(
+    loss: Loss,
+    base_score: Any,
+    objective: Objective,
+    margin: Array,
+    data: Data,
+    shift: Shift,
+    seed: Any,
+) -> Float[Array, " k"]:
+    """`data` is unshifted. The loss's `init` knows nothing of a margin, so a margin overrides it."""
+    k, name = len(margin), "base_score"
+    if base_score is None and loss.init is not None and data.base_margin is None:
+        base_score, name = (
+            loss.init(data.y) if callable(loss.init) else loss.init,
+            "The loss's init",
+        )
+    if base_score is not None:
+        return as_real(_read_score(name, base_score, k) - shift.offset)
+    intercept = find_intercept(objective, margin, _guesses(shift.apply(data).y), seed)
+    singular = choose_jitter(objective, margin) > 0
+    intercept = jnp.where(singular, 0, intercept) if objective.coupled else intercept
+    diagnostics.check_bounded(objective, margin, intercept)
+    return intercept
+
+
+def _read_score(name: str, score: Any, k: int) -> Any:
+    traced = is_traced(score)
+    values = jnp.asarray(score) if traced else np.asarray(score)
+    usable = traced or (values.dtype.kind in "iuf" and np.isfinite(values).all())
+    if not usable or values.shape not in ((), (k,)):
+        each = f", or one for each of the {k} outputs" if k > 1 else ""
+        raise ValueError(f"{name} must be a finite raw score{each}, not {score!r}.")
+    return values
+
+
+def _guesses(y: Any) -> Float[Array, " guesses"]:
+    """Zero; a typical target, for losses that flatten far from it; and points in common domains."""
+    if y is None:
+        return as_real([0, 0, 1, 0.5])
+    xp, sample = (
+        jnp if isinstance(y, jax.Array) else np,
+        as_real(y[:: max(1, len(y) // 4096)]).ravel(),
+    )
+    return as_real([0, xp.sort(xp.nan_to_num(sample))[len(sample) // 2], 1, 0.5])

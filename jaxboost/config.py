@@ -1,0 +1,314 @@
+"""Every training parameter, once: its default, its range, its meaning and when it is fixed."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxboost.pytrees import as_real, is_traced
+
+
+@dataclass(frozen=True)
+class Range:
+    """`convert` gives the form that training uses, and raises ValueError outside the range."""
+
+    text: str
+    convert: Callable[[Any], Any]
+
+
+def _require(condition: Any) -> None:
+    if not condition:
+        raise ValueError
+
+
+def _real(text: str, test: Callable[[float], bool], off: tuple = ()) -> Range:
+    """A number. The values in `off` become None, which compiles the feature out."""
+
+    def convert(value: Any) -> Any:
+        if is_traced(value):
+            _require(np.ndim(value) == 0)
+            return as_real(value)
+        _require(np.ndim(value) == 0)
+        if value in off:
+            return None
+        _require(not isinstance(value, str | bool) and test(float(value)))
+        return as_real(float(value))
+
+    return Range(text, convert)
+
+
+def _integer(low: int, high: int = 2**31 - 1, optional: bool = False) -> Range:
+    def convert(value: Any) -> Any:
+        if value is None and optional:
+            return None
+        _require(not isinstance(value, str | bool) and value == int(value) and low <= value <= high)
+        return int(value)
+
+    limits = f"at least {low}" if high == 2**31 - 1 else f"from {low} to {high:,}"
+    return Range(f"an integer {limits}" + ", or None" * optional, convert)
+
+
+def _choice(*options: str) -> Range:
+    def convert(value: Any) -> str:
+        _require(isinstance(value, str) and value in options)
+        return value
+
+    return Range(" or ".join(map(repr, options)), convert)
+
+
+def _seed(value: Any) -> Any:
+    if isinstance(value, jax.Array):
+        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        if is_key or value.shape == (2,):
+            return jax.random.bits(value, dtype=np.uint32)
+        _require(value.shape == () and value.dtype.kind in "iu")
+        return value.astype(np.uint32)
+    if isinstance(value, np.random.RandomState | np.random.Generator):
+        return np.frombuffer(value.bytes(4), np.uint32)[0]
+    _require(value is None or isinstance(value, numbers.Integral))
+    return np.uint32(int(value or 0) % 2**32)
+
+
+def _verbosity(value: Any) -> Any:
+    _require(value == "auto" or (isinstance(value, numbers.Integral) and value >= 0))
+    return value
+
+
+def _callbacks(value: Any) -> tuple:
+    functions = (value,) if callable(value) else tuple(value or ())
+    _require(all(map(callable, functions)))
+    return functions
+
+
+def _checked_in_use(text: str) -> Range:
+    """For values whose range depends on the data or the loss."""
+    return Range(text, lambda value: value)
+
+
+def _is_amount(x: float) -> bool:
+    return 0 <= x < math.inf
+
+
+_AMOUNT = _real("a number, at least 0", _is_amount)
+_AMOUNT_OR_AUTO = _real("'auto' or a number, at least 0", _is_amount, off=("auto",))
+_FRACTION = _real("a number above 0, at most 1", lambda x: 0 < x <= 1, off=(1,))
+
+# A *traced* value is an argument of the compiled loop, a *static* one shapes it, and a *host* one
+# never reaches it.
+TRACED, STATIC, HOST = "traced", "static", "host"
+
+
+def _parameter(default: Any, kind: str, values: Range, meaning: str) -> Any:
+    return field(default=default, metadata={"kind": kind, "range": values, "meaning": meaning})
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclass(frozen=True)
+class Params:
+    """Checked parameters. As a pytree it keeps the traced and static ones, and drops the rest."""
+
+    n_estimators: int = _parameter(100, HOST, _integer(0), "The number of rounds.")
+    learning_rate: Any = _parameter(
+        0.1,
+        HOST,
+        _checked_in_use(
+            "a number, a list, an array `(rounds, outputs)` or a function of the round"
+        ),
+        "The share of each step that is taken. A list has one rate a round, or one an output.",
+    )
+    booster: str = _parameter(
+        "gbtree", STATIC, _choice("gbtree", "gblinear"), "Trees, or a linear model."
+    )
+    step: str = _parameter(
+        "auto",
+        STATIC,
+        _choice("auto", "newton", "gradient"),
+        "Safeguarded Newton steps, plain ones, or gradient steps with a line search.",
+    )
+    hessian: str = _parameter(
+        "auto",
+        STATIC,
+        _choice("auto", "diagonal", "full"),
+        "What solves a leaf of several outputs. `'auto'` is full for up to 8.",
+    )
+    multi_strategy: str = _parameter(
+        "multi_output_tree",
+        STATIC,
+        _choice("multi_output_tree", "one_output_per_tree"),
+        "One tree with a vector in each leaf, or a tree for each output.",
+    )
+    base_score: Any = _parameter(
+        None,
+        HOST,
+        _checked_in_use("None, a number or one for each output"),
+        "The raw score to start from. By default, the constant that minimises the loss.",
+    )
+    max_depth: int = _parameter(6, STATIC, _integer(0), "The depth limit, or 0 for none.")
+    max_leaves: int = _parameter(
+        0, STATIC, _integer(0), "The most leaves in a tree, or 0 for no limit."
+    )
+    grow_policy: str = _parameter(
+        "depthwise",
+        STATIC,
+        _choice("depthwise", "lossguide"),
+        "Split the shallowest leaf next, or the one with the largest gain.",
+    )
+    tree_method: str = _parameter(
+        "hist",
+        STATIC,
+        _choice("hist", "approx", "exact"),
+        "Candidate splits: fixed quantiles, curvature-weighted ones for each tree, or every value.",
+    )
+    max_bin: int = _parameter(
+        256, STATIC, _integer(2, 65_536), "The most bins of a numeric feature, missing included."
+    )
+    reg_lambda: Any = _parameter(
+        "auto", TRACED, _AMOUNT_OR_AUTO, "The L2 penalty on leaves. `'auto'` follows the curvature."
+    )
+    reg_alpha: Any = _parameter(0.0, TRACED, _AMOUNT, "The L1 penalty on leaves.")
+    gamma: Any = _parameter(0.0, TRACED, _AMOUNT, "The least gain of a split, in G²/(H+λ).")
+    min_child_weight: Any = _parameter(
+        "auto",
+        TRACED,
+        _AMOUNT_OR_AUTO,
+        "The least curvature in a child, summed over outputs. `'auto'` follows the curvature.",
+    )
+    min_child_samples: Any = _parameter(
+        1,
+        TRACED,
+        _real("an integer, at least 0", lambda x: x >= 0 and x == int(x), off=(0, 1)),
+        "The fewest sampled rows of positive weight in a child.",
+    )
+    max_delta_step: Any = _parameter(
+        0.0, TRACED, _AMOUNT, "The largest leaf value before the learning rate, or 0 for no limit."
+    )
+    scale_pos_weight: Any = _parameter(
+        1.0,
+        HOST,
+        _real("a number above 0", lambda x: 0 < x < math.inf, off=(1,)),
+        "Multiplies the training weight of rows whose label is 1.",
+    )
+    subsample: Any = _parameter(1.0, TRACED, _FRACTION, "The share of rows, or groups, in a tree.")
+    sampling_method: str = _parameter(
+        "uniform",
+        STATIC,
+        _choice("uniform", "gradient_based"),
+        "Draw rows evenly, or favour large gradients and weight the draws to match.",
+    )
+    colsample_bytree: Any = _parameter(1.0, TRACED, _FRACTION, "The share of features in a tree.")
+    colsample_bylevel: Any = _parameter(1.0, TRACED, _FRACTION, "The share of those in a level.")
+    colsample_bynode: Any = _parameter(1.0, TRACED, _FRACTION, "The share of those in a node.")
+    num_parallel_tree: int = _parameter(
+        1, STATIC, _integer(1, 100_000), "The trees that are grown side by side and averaged."
+    )
+    monotone_constraints: Any = _parameter(
+        None,
+        HOST,
+        _checked_in_use("None, a dict by column or a list"),
+        "1, -1 or 0 for a raw score that rises, falls or is free; or a list of them by output.",
+    )
+    interaction_constraints: Any = _parameter(
+        None,
+        HOST,
+        _checked_in_use("None or lists of columns"),
+        "The features on a path from the root must all be in one list.",
+    )
+    eval_metric: Any = _parameter(
+        None,
+        HOST,
+        _checked_in_use("None, a name, a function, a `Metric` or a list of them"),
+        "Recorded on each evaluation set. The last drives early stopping; with none, the loss does.",
+    )
+    early_stopping_rounds: int | None = _parameter(
+        None,
+        HOST,
+        _integer(1, optional=True),
+        "Stop after this many rounds with no improvement on the last evaluation set.",
+    )
+    init_model: Any = _parameter(
+        None, HOST, _checked_in_use("None or a `Model`"), "A model to add `n_estimators` rounds to."
+    )
+    callbacks: Any = _parameter(
+        None,
+        HOST,
+        Range("None or a list of functions", _callbacks),
+        "Each gets a `Progress` for every round, and returns True to stop.",
+    )
+    random_state: Any = _parameter(
+        0, TRACED, Range("an integer or a JAX key", _seed), "Seeds all sampling. None means 0."
+    )
+    n_jobs: int | None = _parameter(
+        None,
+        HOST,
+        _integer(-1024, 1024, optional=True),
+        "Threads for the CPU kernels: all by default. The model does not depend on it.",
+    )
+    kernels: str = _parameter(
+        "auto",
+        HOST,
+        _choice("auto", "numba", "xla"),
+        "`'auto'` is Numba on a CPU, and the portable XLA kernels elsewhere.",
+    )
+    verbose: Any = _parameter(
+        "auto",
+        HOST,
+        Range("'auto' or an integer, at least 0", _verbosity),
+        "`'auto'` shows a bar after two seconds, `n` prints every nth round, and 0 is silent.",
+    )
+
+    def tree_flatten(self) -> tuple[tuple, tuple]:
+        return tuple(
+            tuple(getattr(self, name) for name in _NAMES[kind]) for kind in (TRACED, STATIC)
+        )
+
+    @classmethod
+    def tree_unflatten(cls, statics: tuple, leaves: tuple) -> "Params":
+        names = _NAMES[TRACED] + _NAMES[STATIC] + _NAMES[HOST]
+        values = (*leaves, *statics, *[None] * len(_NAMES[HOST]))
+        return cls(**dict(zip(names, values, strict=True)))
+
+
+PARAMETERS = {entry.name: entry for entry in fields(Params)}
+_NAMES = {
+    kind: [name for name, entry in PARAMETERS.items() if entry.metadata["kind"] == kind]
+    for kind in (TRACED, STATIC, HOST)
+}
+# Other libraries' names that look nothing like ours.
+_SYNONYMS = {
+    "eta": "learning_rate",
+    "seed": "random_state",
+    "nthread": "n_jobs",
+    "num_threads": "n_jobs",
+    "num_boost_round": "n_estimators",
+    "iterations": "n_estimators",
+    "num_leaves": "max_leaves",
+    "sample_weight": "weight",
+    "eval_set": "evals",
+    "objective": "loss",
+    "qid": "group",
+}
+
+
+def read_params(given: dict[str, Any]) -> Params:
+    for name in given.keys() - PARAMETERS.keys():
+        known = [*PARAMETERS, "weight", "base_margin", "extras", "group", "evals", "missing"]
+        nearest = _SYNONYMS.get(name) or difflib.get_close_matches(name, known, 1, 0)[0]
+        raise TypeError(f"Unknown parameter {name!r}. Did you mean {nearest!r}?")
+    values = {}
+    for name, entry in PARAMETERS.items():
+        value, allowed = given.get(name, entry.default), entry.metadata["range"]
+        try:
+            values[name] = allowed.convert(value)
+        except (ValueError, TypeError, OverflowError):
+            if is_traced(value) and entry.metadata["kind"] != TRACED:
+                raise TypeError(
+                    f"{name} cannot be traced: it sets the shape of the program. Pass a Python "
+                    "value, and loop over it or mark it static."
+                ) from None
+            raise ValueError(f"{name} must be {allowed.text}, not {value!r}.") from None
+    return Params(**values)

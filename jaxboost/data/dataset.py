@@ -1,0 +1,197 @@
+"""Rows with all that belongs to them."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from scipy import sparse
+
+from jaxboost.data.features import read_features
+from jaxboost.data.schema import Schema
+from jaxboost.pytrees import is_traced
+
+_RESERVED = {
+    "weight": "weight=",
+    "group": "group=",
+    "y": "y=",
+    "mask": "",
+    "params": "loss_params=",
+}
+
+
+class Data:
+    """A table and its per-row arrays, matched by position. It keeps its bins between fits.
+
+    Args:
+        X: A NumPy or JAX array, a pandas, Polars or Arrow table, or a SciPy sparse matrix.
+        y: Targets of shape `(n,)` or `(n, m)`.
+        weight: Finite and not negative.
+        base_margin: Raw scores that the model adds to, of shape `(n,)` or `(n, outputs)`.
+        extras: Arrays that the loss, the link and metrics get by name.
+        group: One id for each row, in any order.
+        missing: A number that marks missing cells of `X`, besides NaN.
+    """
+
+    def __init__(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        weight: Any = None,
+        base_margin: Any = None,
+        extras: Mapping[str, Any] | None = None,
+        group: Any = None,
+        missing: float | None = None,
+    ) -> None:
+        self.X, self.missing = X, missing
+        shape = getattr(X, "shape", ())
+        n = self.n_rows = shape[0] if len(shape) == 2 else self.features[0].shape[0]
+        self.y = None if y is None else _drop_single_column(per_row("y", y, n))
+        self.weight = None if weight is None else _read_weight(weight, n)
+        self.base_margin = None if base_margin is None else _read_margin(base_margin, n)
+        self.extras = _read_extras(extras, n)
+        self.group = None if group is None else _read_group(group, n)
+        self.bins: dict[Any, Any] = {}
+
+    @cached_property
+    def features(self) -> tuple[Any, Schema]:
+        """X as numbers, and its columns, for training."""
+        return read_features(self.X, missing=self.missing)
+
+    def aligned(self, schema: Schema) -> Any:
+        """X as numbers, in the columns and levels of a model."""
+        if (
+            self.missing is not None
+            and self.missing == self.missing
+            and self.missing != schema.missing
+        ):
+            raise ValueError(
+                f"This Data has missing={self.missing}, but training had missing={schema.missing}. "
+                "Use the same marker for both."
+            )
+        return read_features(self.X, schema)[0]
+
+    def __len__(self) -> int:
+        return self.n_rows
+
+    def __repr__(self) -> str:
+        parts = [
+            name
+            for name in ("y", "weight", "base_margin", "group")
+            if getattr(self, name) is not None
+        ]
+        return f"Data({', '.join([f'{self.n_rows:,} rows', *parts, *self.extras])})"
+
+
+def as_data(X: Any, y: Any = None, **parts: Any) -> Data:
+    if not isinstance(X, Data):
+        return Data(X, y, **parts)
+    for name, part in {"y": y, **parts}.items():
+        if part is not None:
+            raise ValueError(f"X is a jb.Data, so give {name} to jb.Data(...) and not beside it.")
+    return X
+
+
+def per_row(name: str, values: Any, n_rows: int) -> Any:
+    """A numeric array with one entry for each row: in NumPy, unless it is traced."""
+    if is_traced(values):
+        values = jax.numpy.asarray(values)
+    else:
+        values = _to_numbers(name, values)
+    if values.ndim == 0 or len(values) != n_rows:
+        raise ValueError(
+            f"{name} has shape {values.shape}, but X has {n_rows:,} rows. Give one entry a row, "
+            f"and split {name} together with X."
+        )
+    return values
+
+
+def _to_numbers(name: str, values: Any) -> np.ndarray:
+    if sparse.issparse(values):
+        values = values.toarray()
+    if np.ma.is_masked(values):
+        values = values.astype(float).filled(np.nan)
+    try:
+        array = np.asarray(values)
+        if array.dtype == object and not any(isinstance(item, str) for item in array.flat):
+            # pandas' NA equals nothing, and is not even false.
+            array = np.array(
+                [x if (x == x) is True or (x == x) is np.True_ else None for x in array.flat], float
+            ).reshape(array.shape)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if array.dtype.kind in "biuf":
+        return array
+    if array.dtype.name == "bfloat16":
+        return array.astype(np.float32)
+    example = f" such as {array.flat[0]!r}" if array.size else ""
+    raise ValueError(
+        f"{name} must hold numbers, not {array.dtype} values{example}. Encode labels as 0, 1, 2, ..."
+    )
+
+
+def _drop_single_column(values: Any) -> Any:
+    return values[:, 0] if values.shape[1:] == (1,) else values
+
+
+def _refuse_rows(name: str, values: Any, bad: Any, rule: str) -> None:
+    if bad.any():
+        row = int(np.argwhere(bad)[0, 0])
+        raise ValueError(f"{name} is {values[row]} in row {row}. {rule}")
+
+
+def _read_weight(weight: Any, n_rows: int) -> Any:
+    weight = _drop_single_column(per_row("weight", weight, n_rows))
+    if weight.ndim != 1:
+        raise ValueError(f"weight has shape {weight.shape}. Give one number for each row.")
+    if not is_traced(weight):
+        bad = ~(np.isfinite(weight) & (weight >= 0))
+        _refuse_rows(
+            "weight", weight, bad, "Weights must be finite and not negative: use 0 to ignore a row."
+        )
+        if n_rows and not weight.any():
+            raise ValueError(
+                "weight is zero in every row, from row 0 on. Give some row a positive weight."
+            )
+    return weight
+
+
+def _read_margin(margin: Any, n_rows: int) -> Any:
+    margin = _drop_single_column(per_row("base_margin", margin, n_rows))
+    if not is_traced(margin):
+        rule = "Margins must be finite: drop rows whose exposure is zero before taking its log."
+        _refuse_rows("base_margin", margin, ~np.isfinite(margin), rule)
+    return margin
+
+
+def _read_extras(extras: Any, n_rows: int) -> dict[str, Any]:
+    if extras is None:
+        return {}
+    if not isinstance(extras, Mapping) or not all(isinstance(name, str) for name in extras):
+        raise TypeError("extras must be a dict from names to arrays, such as {'exposure': e}.")
+    for name in extras.keys() & _RESERVED.keys():
+        instead = f", or pass it as {_RESERVED[name]}" if _RESERVED[name] else ""
+        raise ValueError(f"extras cannot use the name {name!r}. Rename it{instead}.")
+    return {name: per_row(f"extras[{name!r}]", values, n_rows) for name, values in extras.items()}
+
+
+def _read_group(group: Any, n_rows: int) -> np.ndarray:
+    """Ids from 0 up, in the order of the given ones."""
+    if is_traced(group):
+        raise TypeError("group cannot be traced: it sets the shape of the program. Close over it.")
+    ids = _drop_single_column(np.asarray(group))
+    if ids.shape != (n_rows,):
+        raise ValueError(
+            f"group has shape {ids.shape}, but X has {n_rows:,} rows. Give one id a row; for "
+            "group sizes, that is np.repeat(np.arange(len(sizes)), sizes)."
+        )
+    if ids.dtype.kind == "f":
+        _refuse_rows("group", ids, np.isnan(ids), "Every row needs a group.")
+    try:
+        return np.unique(ids, return_inverse=True)[1].astype(np.int32)
+    except TypeError:
+        raise ValueError(
+            "group has missing or mixed ids. Give every row a number, or a string."
+        ) from None

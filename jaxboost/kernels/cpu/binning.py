@@ -1,0 +1,87 @@
+"""Assigning values to bins, on the host."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxboost.data.bins import Cells, Layout
+from jaxboost.data.matrix import Matrix, count_rows
+from jaxboost.data.padding import aligned_zeros, pad_rows, padded_size
+from jaxboost.native import U, entry, in_threads, inline
+
+_BLOCK = 256
+_BATCH_CELLS = 1 << 20
+
+
+def assign_bins(matrix: Matrix, layout: Layout, n_rows: int, dtype: Any, threads: int) -> Cells:
+    n_features, edges = len(layout.n_values), np.asarray(layout.edges)
+    limits = layout.start, layout.n_values, edges
+    nothing = np.zeros(0, np.int32)
+    if len(matrix.row_start):
+        entries = aligned_zeros((padded_size(len(matrix.columns)),), np.int32)
+        in_threads(
+            lambda begin, end: _assign_sparse(
+                matrix.values[0], matrix.columns, *limits, begin, end, entries
+            ),
+            len(matrix.columns),
+            _BATCH_CELLS,
+            threads,
+        )
+        return Cells(np.zeros((0, 0), dtype), pad_rows(matrix.row_start, n_rows + 1), entries)
+    by_feature = aligned_zeros((n_features, n_rows), dtype)
+    in_threads(
+        lambda begin, end: _assign_dense(matrix.values, *limits, begin, end, by_feature),
+        count_rows(matrix),
+        max(_BLOCK, _BATCH_CELLS // n_features),
+        threads,
+    )
+    return Cells(by_feature, nothing, nothing)
+
+
+@inline
+def _bisect(edges: Any, values: Any, bins: Any) -> None:
+    """Search for all values in step, with no branch, so that their loads overlap."""
+    for i in range(len(values)):
+        bins[U(i)] = 0
+    size = len(edges)
+    while size > 1:
+        half = size >> 1
+        size -= half
+        for i in range(len(values)):
+            b = bins[U(i)]
+            bins[U(i)] = b + half * (edges[U(b + half - 1)] < values[U(i)])
+    for i in range(len(values)):
+        bins[U(i)] = bins[U(i)] if values[U(i)] == values[U(i)] else len(edges)
+
+
+@entry
+def _assign_dense(
+    X: Any, start: Any, n_values: Any, edges: Any, begin: int, end: int, by_feature: Any
+) -> None:
+    values, bins = np.empty(_BLOCK), np.empty(_BLOCK, np.int64)
+    for first in range(begin, end, _BLOCK):
+        size = min(_BLOCK, end - first)
+        for feature in range(len(n_values)):
+            for i in range(size):
+                values[U(i)] = X[U(first + i), U(feature)]
+            _bisect(edges[start[feature] :][: n_values[feature]], values[:size], bins)
+            out = by_feature[feature, first:]
+            for i in range(size):
+                out[U(i)] = bins[U(i)]
+
+
+@entry
+def _assign_sparse(
+    values: Any,
+    columns: Any,
+    start: Any,
+    n_values: Any,
+    edges: Any,
+    begin: int,
+    end: int,
+    entries: Any,
+) -> None:
+    for i in range(begin, end):
+        first = start[columns[i]]
+        _bisect(edges[first:][: n_values[columns[i]]], values[i : i + 1], entries[i : i + 1])
+        entries[i] += first

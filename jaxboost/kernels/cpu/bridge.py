@@ -1,0 +1,201 @@
+"""Running Numba tasks on XLA's own buffers, from inside a compiled program.
+
+This is the only file that knows XLA's call frame (`xla/ffi/api/c_api.h`, shipped in jaxlib) and
+Numba's threading layer. One handler serves every task: its first operand holds the task's address
+and thread count. No Python runs in a call.
+"""
+
+import ctypes
+import functools
+import hashlib
+import threading
+from types import FunctionType
+from typing import Any
+
+import jax
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
+
+from jaxboost.data.wide import Wide
+from jaxboost.native import SOURCES, read_only
+
+_TARGET = "jaxboost_task"
+_WORD = ir.IntType(64)
+
+# Positions, in 8-byte words, of the fields that are read.
+_FRAME_EXTENSION, _FRAME_API, _FRAME_OPERANDS, _FRAME_RESULTS = 1, 2, 9, 14
+_BUFFER_DATA, _BUFFER_SHAPE = 3, 5
+_EXTENSION_TYPE, _EXTENSION_METADATA, _METADATA_TYPE = 1, 3, 1
+_API_VERSION, _METADATA_VERSION_SIZE, _METADATA_VERSION, _METADATA_TRAITS = 4, 1, 3, 4
+
+_get_threads = types.ExternalFunction("get_num_threads", types.intc())
+_set_threads = types.ExternalFunction("set_num_threads", types.void(types.intc))
+
+
+def empty(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Describe a result of a task. It starts out uninitialised."""
+    if dtype in ("int64", "float64"):
+        return Wide(jax.ShapeDtypeStruct((*shape, 2), np.uint32), dtype)
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def run(task: Any, threads: int, reads: tuple, updates: tuple = (), writes: tuple = ()) -> tuple:
+    """Call `task(thread, threads, *reads, *updates, *writes)` on each thread.
+
+    Arguments are arrays or named tuples of them. A task sees a `Wide` as a 64-bit array, and a
+    0-d array that it reads as a scalar. Returns the new `updates` followed by the `writes`.
+    """
+    _register_handler()
+    results = (*updates, *writes)
+    signature = [numba.typeof(_example(a, writable=False)) for a in reads]
+    signature += [numba.typeof(_example(a, writable=True)) for a in results]
+    n_reads, updated = len(jax.tree.leaves(reads)), jax.tree.leaves(updates)
+    address = _compile(task, tuple(signature), n_reads).address
+    header = np.array([address, threads], np.uint64).view(np.uint32)
+    shapes, structure = jax.tree.flatten(results)
+    call = jax.ffi.ffi_call(
+        _TARGET,
+        [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in shapes],
+        input_output_aliases={1 + n_reads + i: i for i in range(len(updated))},
+        vmap_method="sequential",
+    )
+    operands = map(jax.numpy.asarray, [header, *jax.tree.leaves(reads), *updated])
+    return jax.tree.unflatten(structure, call(*operands))
+
+
+def _example(argument: Any, writable: bool) -> Any:
+    """A small host value with the Numba type that the task is to see."""
+
+    def example(a: Any) -> Any:
+        if isinstance(a, Wide):
+            ndim, dtype = a.words.ndim - 1, a.dtype
+        else:
+            ndim, dtype = len(np.shape(a)), jax.numpy.result_type(a)
+        array = np.empty((2,) * ndim, dtype)
+        return array if writable else read_only(array)[()]
+
+    return jax.tree.map(example, argument, is_leaf=lambda a: isinstance(a, Wide))
+
+
+def _load(builder: Any, address: Any, word: int) -> Any:
+    return builder.load(builder.gep(builder.inttoptr(address, _WORD.as_pointer()), [_WORD(word)]))
+
+
+def _unpacker(signature: tuple, n_reads: int) -> Any:
+    """An intrinsic that builds a task's arguments from a call frame."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        operands = _load(builder, args[0], _FRAME_OPERANDS)
+        results = _load(builder, args[0], _FRAME_RESULTS)
+        position = 0
+
+        def build(kind: Any) -> Any:
+            nonlocal position
+            if isinstance(kind, types.BaseTuple):
+                return context.make_tuple(builder, kind, [build(part) for part in kind])
+            place = (
+                (operands, 1 + position) if position < n_reads else (results, position - n_reads)
+            )
+            position += 1
+            return _view(context, builder, _load(builder, *place), kind)
+
+        return build(types.Tuple(signature))
+
+    return intrinsic(lambda _, frame: (types.Tuple(signature)(frame), emit))
+
+
+def _view(context: Any, builder: Any, buffer: Any, kind: Any) -> Any:
+    item = context.get_data_type(getattr(kind, "dtype", kind))
+    data = builder.inttoptr(_load(builder, buffer, _BUFFER_DATA), item.as_pointer())
+    if not isinstance(kind, types.Array):
+        return context.unpack_value(builder, kind, data)
+    shape = [_load(builder, _load(builder, buffer, _BUFFER_SHAPE), i) for i in range(kind.ndim)]
+    strides = [_WORD(context.get_abi_sizeof(item))]
+    for length in reversed(shape):
+        strides.insert(0, builder.mul(strides[0], length))
+    array = context.make_array(kind)(context, builder)
+    populate_array(array, data, shape, strides[1:], context.get_abi_sizeof(item), meminfo=None)
+    return array._getvalue()
+
+
+def _task_template(frame: int, thread: int, threads: int) -> None:
+    task(thread, threads, *unpack(frame))  # ty: ignore[unresolved-reference]
+
+
+@functools.cache
+def _compile(task: Any, signature: tuple, n_reads: int) -> Any:
+    # The template gets its task through globals, because Numba cannot cache a closure over one.
+    names = {"__name__": __name__, "task": task, "unpack": _unpacker(signature, n_reads)}
+    fn = FunctionType(_task_template.__code__, names)
+    digest = hashlib.sha256(f"{SOURCES}{task.__module__}{signature}".encode()).hexdigest()[:12]
+    fn.__qualname__ = f"{task.__name__}_{digest}"
+    return numba.cfunc("void(int64, int64, int64)", cache=True, error_model="numpy")(fn)
+
+
+@intrinsic
+def _words(_: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], _WORD.as_pointer())
+
+    return types.CPointer(types.int64)(types.int64), emit
+
+
+@intrinsic
+def _call(_: Any, address: Any, frame: Any, thread: Any, threads: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [_WORD] * 3)
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
+
+    return types.void(*[types.int64] * 4), emit
+
+
+@numba.njit(parallel=True, no_cpython_wrapper=True)
+def _fan_out(address: int, frame: int, threads: int) -> None:
+    for thread in numba.prange(threads):  # ty: ignore[not-iterable]
+        _call(address, frame, thread, threads)
+
+
+def _handle(frame: int) -> int:
+    fields = _words(frame)
+    extension = fields[_FRAME_EXTENSION]
+    if extension and np.int32(_words(extension)[_EXTENSION_TYPE]) == _METADATA_TYPE:
+        metadata = _words(_words(extension)[_EXTENSION_METADATA])  # XLA asks when it registers us
+        metadata[_METADATA_VERSION_SIZE] = 24
+        metadata[_METADATA_VERSION] = _words(fields[_FRAME_API])[_API_VERSION]
+        metadata[_METADATA_TRAITS] = 0
+        return 0
+    header = _words(_words(_words(fields[_FRAME_OPERANDS])[0])[_BUFFER_DATA])
+    address, threads = header[0], header[1]
+    if threads == 1:
+        _call(address, frame, 0, 1)
+    else:
+        before = _get_threads()
+        _set_threads(min(threads, before))
+        _fan_out(address, frame, threads)
+        _set_threads(before)
+    return 0
+
+
+_handle.__qualname__ += f"_{SOURCES}"
+
+
+@functools.cache
+def _register_handler() -> Any:
+    """Returns what must stay alive for as long as XLA may call the handler."""
+    numba.get_num_threads()  # loads the threading layer, whose symbols the handler needs
+    compiled = numba.cfunc("int64(int64)", cache=True)(_handle)
+    handler = compiled.ctypes
+    if numba.threading_layer() == "workqueue":  # it aborts the process if two threads enter it
+        lock = threading.Lock()
+
+        @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
+        def handler(frame: int) -> int:
+            with lock:
+                return compiled.ctypes(frame)
+
+    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler), platform="cpu")
+    return compiled, handler

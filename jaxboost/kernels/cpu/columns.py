@@ -1,0 +1,88 @@
+"""A row-major copy of the bins, in which features with few bins share a byte."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxboost.data.bins import Cells, Layout
+from jaxboost.kernels.cpu.bridge import empty, run
+from jaxboost.native import U, kernel, share
+
+_BLOCK = 512
+_ROWS_PER_CODE = 32  # a joint histogram pays only if it has far fewer cells than there are rows
+
+
+class Columns(NamedTuple):
+    """A column's code is the sum of its features' bins times their strides.
+
+    Attributes:
+        by_row: `(rows, columns)` codes. Empty if sparse, where each feature is its own column.
+        column: `(features,)` int32.
+        stride: `(features,)` int32. Within a column, an earlier feature has the larger one.
+        start: `(columns + 1,)` int32, each column's first place on the axis of all codes.
+        room: An empty array whose second axis is at least as long as that of all codes.
+    """
+
+    by_row: Any
+    column: Any
+    stride: Any
+    start: Any
+    room: Any
+
+
+def index_columns(layout: Layout, cells: Cells, threads: int) -> Columns:
+    n_features, (_, n_rows) = len(layout.n_values), cells.by_feature.shape
+    room, start = len(layout.edges.words), layout.start
+    column, stride = np.arange(n_features, dtype=np.int32), np.ones(n_features, np.int32)
+    if n_rows and not isinstance(start, jax.core.Tracer):
+        limit = min(256, n_rows // _ROWS_PER_CODE)
+        column, stride, start = _share_columns(np.diff(start), limit)
+        room = max(room, -(-int(start[-1]) // 1024) * 1024)
+    by_row = _transpose(cells.by_feature, column, stride, len(start) - 1, threads)
+    return Columns(by_row, column, stride, start, np.zeros((0, room), bool))
+
+
+def _share_columns(n_bins: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Fill each column with the largest feature left, then the smallest ones that still fit."""
+    order, members = np.argsort(n_bins, kind="stable").tolist(), []
+    n_bins, smallest = n_bins.tolist(), 0
+    while smallest < len(order):
+        features = [order.pop()]
+        size = n_bins[features[0]]
+        while smallest < len(order) and size * n_bins[order[smallest]] <= limit:
+            features.append(order[smallest])
+            size, smallest = size * n_bins[order[smallest]], smallest + 1
+        members.append(sorted(features))
+    column, stride = np.empty((2, len(n_bins)), np.int32)
+    start = [0]
+    for index, features in enumerate(sorted(members)):
+        size = 1
+        for feature in reversed(features):
+            column[feature], stride[feature] = index, size
+            size *= n_bins[feature]
+        start.append(start[-1] + size)
+    return column, stride, np.array(start, np.int32)
+
+
+@jax.jit(static_argnums=(3, 4))
+def _transpose(by_feature: Any, column: Any, stride: Any, n_columns: int, threads: int) -> Any:
+    by_row = empty((by_feature.shape[1], n_columns), by_feature.dtype)
+    return run(_join, threads, (by_feature, column, stride), writes=(by_row,))[0]
+
+
+@kernel
+def _join(
+    thread: int, threads: int, by_feature: Any, column: Any, stride: Any, by_row: Any
+) -> None:
+    begin, end = share(len(by_row), thread, threads)
+    n_columns = by_row.shape[1]
+    for first in range(begin, end, _BLOCK):
+        block = by_row[first : min(first + _BLOCK, end)]
+        codes = block.reshape(block.size)
+        for i in range(len(codes)):
+            codes[U(i)] = 0
+        for feature in range(len(by_feature)):
+            bins, at, step = by_feature[feature, first:], column[feature], stride[feature]
+            for i in range(len(block)):
+                codes[U(i * n_columns + at)] += bins[U(i)] * step

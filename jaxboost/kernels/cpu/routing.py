@@ -1,0 +1,202 @@
+"""Moving rows down a tree that is growing."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxboost.data.bins import Cells, Layout
+from jaxboost.kernels.cpu.workspace import BEGIN, END, LEFT, PARENT, SLOT, Work
+from jaxboost.kernels.interface import Splits
+from jaxboost.native import U, inline, kernel, share
+
+
+@inline
+def first_at_least(ascending: Any, value: int) -> int:
+    low, high = 0, len(ascending)
+    while low < high:
+        middle = (low + high) >> 1
+        if ascending[U(middle)] < value:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@inline
+def has_level(levels: Any, level: int) -> bool:
+    return 0 <= level < 32 * len(levels) and (levels[U(level >> 5)] >> (level & 31)) & 1 != 0
+
+
+@inline
+def _numeric_test(layout: Layout, splits: Splits, i: int) -> tuple[Any, Any]:
+    """Bin `b` goes right if `U(b - first) < count`."""
+    first = splits.cut[i] + 1
+    return first, U(layout.n_values[splits.feature[i]] + 1 - splits.missing_left[i] - first)
+
+
+@inline
+def _goes_right(layout: Layout, cells: Cells, splits: Splits, i: int, row: int) -> bool:
+    feature = splits.feature[U(i)]
+    if len(cells.row_start):
+        entries = cells.entries[cells.row_start[row] : cells.row_start[row + 1]]
+        at = first_at_least(entries, layout.start[feature])
+        stored = at < len(entries) and entries[at] < layout.start[feature + 1]
+        b = np.int64(entries[at] - layout.start[feature] if stored else layout.absent[feature])
+    else:
+        b = np.int64(cells.by_feature[U(feature), U(row)])
+    if layout.categorical[U(feature)]:
+        return has_level(splits.levels[U(i)], b) == splits.missing_left[U(i)]
+    first, count = _numeric_test(layout, splits, i)
+    return U(b - first) < count
+
+
+@inline
+def _is_plain(layout: Layout, cells: Cells, feature: int) -> bool:
+    return len(cells.row_start) == 0 and not layout.categorical[feature]
+
+
+@inline
+def _piece(
+    nodes: Any, node: int, passed: int, total: int, thread: int, threads: int
+) -> tuple[int, int]:
+    """The span of a node's rows that falls to a thread, when `passed` rows of others come first."""
+    begin, end = share(total, thread, threads)
+    first, size = nodes[node, BEGIN], nodes[node, END] - nodes[node, BEGIN]
+    return first + min(max(begin - passed, 0), size), first + min(max(end - passed, 0), size)
+
+
+@inline
+def _rows_to_route(nodes: Any, node: Any, left: Any) -> int:
+    total = 0
+    for i in range(len(node)):
+        if left[i]:
+            total += nodes[node[i], END] - nodes[node[i], BEGIN]
+    return total
+
+
+@kernel
+def separate(
+    thread: int,
+    threads: int,
+    layout: Layout,
+    cells: Cells,
+    node: Any,
+    left: Any,
+    splits: Splits,
+    work: Work,
+    n_left: Any,
+) -> None:
+    """Copy each piece to `spare`: the left rows up from its start, the right ones down from its end."""
+    total, passed = _rows_to_route(work.nodes, node, left), 0
+    for i in range(len(node)):
+        if not left[i]:
+            continue
+        begin, end = _piece(work.nodes, node[i], passed, total, thread, threads)
+        passed += work.nodes[node[i], END] - work.nodes[node[i], BEGIN]
+        rows, spare, low, high = work.rows[begin:end], work.spare, begin, end - 1
+        if _is_plain(layout, cells, splits.feature[i]):
+            bins, (first, count) = (
+                cells.by_feature[splits.feature[i]],
+                _numeric_test(layout, splits, i),
+            )
+            for j in range(len(rows)):
+                row = rows[U(j)]
+                right = U(bins[row] - first) < count
+                spare[U(low)] = spare[U(high)] = row
+                low, high = low + 1 - right, high - right
+        else:
+            for row in rows:
+                right = _goes_right(layout, cells, splits, i, row)
+                spare[U(low)] = spare[U(high)] = row
+                low, high = low + 1 - right, high - right
+        n_left[thread, i] = low - begin
+
+
+@kernel
+def gather(thread: int, threads: int, node: Any, left: Any, n_left: Any, work: Work) -> None:
+    """Copy the pieces back, so that each child's rows are together and ascending."""
+    nodes = work.nodes
+    total, passed = _rows_to_route(nodes, node, left), 0
+    for i in range(len(node)):
+        if not left[i]:
+            continue
+        parent = node[i]
+        begin, end = _piece(nodes, parent, passed, total, thread, threads)
+        passed += nodes[parent, END] - nodes[parent, BEGIN]
+        before = all_left = 0
+        for other in range(threads):
+            before += n_left[other, i] * (other < thread)
+            all_left += n_left[other, i]
+        first, count = nodes[parent, BEGIN], n_left[thread, i]
+        source, target = work.spare[begin:end], work.rows[first + before :]
+        for j in range(count):
+            target[U(j)] = source[U(j)]
+        target = work.rows[begin + all_left - before :]
+        for j in range(len(source) - count):
+            target[U(j)] = source[U(len(source) - 1 - j)]
+        if thread == 0:
+            nodes[parent, LEFT] = left[i]
+            for side in range(2):
+                child = nodes[left[i] + side]
+                child[BEGIN] = first + all_left * side
+                child[END] = nodes[parent, END] if side else first + all_left
+                child[PARENT], child[SLOT], child[LEFT] = parent, -1, 0
+
+
+@kernel
+def find_leaves(
+    thread: int,
+    threads: int,
+    layout: Layout,
+    cells: Cells,
+    left: Any,
+    splits: Splits,
+    rows: Any,
+    nodes: Any,
+    leaf: Any,
+) -> None:
+    """Each thread writes a run of `leaf`, and finds that run's rows in every span by bisection."""
+    begin, end = share(len(leaf), thread, threads)
+    node = 0
+    while node >= 0:
+        if nodes[node, LEFT]:
+            node = nodes[node, LEFT]
+            continue
+        span = rows[nodes[node, BEGIN] : nodes[node, END]]
+        span = span[first_at_least(span, begin) : first_at_least(span, end)]
+        _descend(layout, cells, left, splits, node, span, leaf)
+        while node > 0 and node % 2 == 0:  # climb out of right children, which are even
+            node = nodes[node, PARENT]
+        node = node + 1 if node else -1
+    span = rows[nodes[0, END] : len(leaf)]
+    span = span[first_at_least(span, begin) : first_at_least(span, end)]
+    _descend(layout, cells, left, splits, 0, span, leaf)
+
+
+@kernel
+def _descend(
+    layout: Layout, cells: Cells, left: Any, splits: Splits, node: int, rows: Any, leaf: Any
+) -> None:
+    child = left[node]
+    if child == 0:
+        for row in rows:
+            leaf[row] = node
+    elif left[child] == left[child + 1] == 0 and _is_plain(layout, cells, splits.feature[node]):
+        bins, (first, count) = (
+            cells.by_feature[splits.feature[node]],
+            _numeric_test(layout, splits, node),
+        )
+        for j in range(len(rows)):
+            leaf[rows[U(j)]] = child + (U(bins[rows[U(j)]] - first) < count)
+    else:
+        for at in range(0, len(rows), 64):  # a level at a time, so that the rows' loads overlap
+            block, moving = rows[at : at + 64], True
+            for row in block:
+                leaf[row] = node
+            while moving:
+                moving = False
+                for row in block:
+                    here = leaf[row]
+                    if left[U(here)]:
+                        here = left[U(here)] + _goes_right(layout, cells, splits, here, row)
+                        leaf[row], moving = here, moving | (left[U(here)] != 0)

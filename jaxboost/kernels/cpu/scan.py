@@ -1,0 +1,217 @@
+"""The best split of one feature in one node."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxboost.kernels.gain import RARE_LEVEL, level_effect, ratio, split_score
+from jaxboost.kernels.interface import Rules
+from jaxboost.native import U, inline, kernel
+
+# Places in `Best.split`.
+FEATURE, CUT, AFTER, MISSING_LEFT = range(4)
+
+
+class Scratch(NamedTuple):
+    """One thread's room for one feature.
+
+    Attributes:
+        cells: Flat int64, as `(bins, lanes)`, for listed nodes.
+        occupied: int64 bits, one for each of `cells`.
+        bins: `(3, widest)` int32: every bin, the listed bins, and the levels in order.
+        prefix: `(lanes, widest)` int64 running sums.
+        scores: `(widest,)` float64.
+        missing: `(lanes,)` int64 sums of the rows that go where missing values go.
+    """
+
+    cells: Any
+    occupied: Any
+    bins: Any
+    prefix: Any
+    scores: Any
+    missing: Any
+
+
+class Node(NamedTuple):
+    """`total` is `(lanes,)` int64 in steps of `unit`, and `bounds` is `(2, outputs)`."""
+
+    total: Any
+    unit: Any
+    bounds: Any
+
+
+class Best(NamedTuple):
+    """The best split so far: the score to beat, the split, its left sums and its set of levels."""
+
+    score: Any
+    split: Any
+    left: Any
+    levels: Any
+
+
+@inline
+def terms(rules: Rules, node: Node, k: int) -> tuple[float, float, float, float]:
+    low, high = np.float64(node.bounds[0, k]), np.float64(node.bounds[1, k])
+    return np.float64(rules.l1), np.float64(rules.l2[k]), low, high
+
+
+@inline
+def _is_empty(cells: Any, b: int, n_lanes: int) -> bool:
+    found = 0
+    for lane in range(n_lanes):
+        found |= cells[U(b * n_lanes + lane)]
+    return found == 0
+
+
+@inline
+def scan_feature(
+    cells: Any,
+    bins: Any,
+    feature: int,
+    n_values: int,
+    categorical: bool,
+    node: Node,
+    rules: Rules,
+    scratch: Scratch,
+    best: Best,
+) -> None:
+    """Try every cut of `bins`, which ascend and index `cells`, and keep any that beats `best`."""
+    n_lanes, missing, handicap = len(node.total), scratch.missing, 0.0
+    has_missing_bin = len(bins) > 0 and bins[-1] == n_values
+    for lane in range(n_lanes):
+        missing[lane] = cells[U(n_values * n_lanes + lane)] if has_missing_bin else 0
+    bins = bins[: len(bins) - has_missing_bin]
+    if categorical:
+        bins = scratch.bins[2, : _order_levels(cells, bins, node, rules, scratch)]
+        handicap = rules.level_cost * max(0, len(bins) - 2)
+    for lane in range(n_lanes):
+        prefix, lane_cells, running = scratch.prefix[lane], cells[lane:], 0
+        for j in range(len(bins)):
+            running += lane_cells[U(bins[U(j)] * n_lanes)]
+            prefix[U(j)] = running
+
+    any_missing = not _is_empty(missing, 0, n_lanes)
+    for missing_left in range(1 + any_missing):
+        scores = scratch.scores[: len(bins)]
+        _score_cuts(feature, missing_left, node, rules, scratch, scores)
+        to_beat, winner = best.score[0] + handicap, -1
+        for j in range(len(scores)):
+            if scores[U(j)] > to_beat:
+                to_beat, winner = scores[U(j)], j
+        if winner >= 0 and not _is_allowed(winner, missing_left, node, rules, scratch):
+            to_beat, winner = best.score[0] + handicap, -1
+            for j in range(len(scores)):
+                if scores[U(j)] > to_beat and _is_allowed(j, missing_left, node, rules, scratch):
+                    to_beat, winner = scores[U(j)], j
+        if winner < 0:
+            continue
+        best.score[0] = to_beat - handicap
+        for lane in range(n_lanes):
+            best.left[lane] = scratch.prefix[lane, winner] + missing_left * missing[lane]
+        after = winner + 1
+        while after < len(bins) and _is_empty(cells, bins[after], n_lanes):
+            after += 1
+        left_cover, right_cover = _covers(winner, missing_left, node, rules, scratch)
+        side = missing_left if any_missing else left_cover > right_cover
+        best.split[FEATURE], best.split[CUT], best.split[MISSING_LEFT] = feature, bins[winner], side
+        best.split[AFTER] = bins[after] if after < len(bins) else n_values
+        for word in range(len(best.levels)):
+            best.levels[word] = 0
+        if categorical:
+            for level in bins[winner + 1 :] if side else bins[: winner + 1]:
+                best.levels[level >> 5] |= 1 << (level & 31)
+
+
+@inline
+def _score_cuts(
+    feature: int, missing_left: int, node: Node, rules: Rules, scratch: Scratch, scores: Any
+) -> None:
+    n_outputs = len(rules.l2)
+    for j in range(len(scores)):
+        scores[U(j)] = 0.0
+    for k in range(n_outputs):
+        c = n_outputs + k
+        direction = np.float64(rules.monotone[feature, k]) if len(rules.monotone) else 0.0
+        g, g_total, g_unit = scratch.prefix[k], node.total[k], node.unit[k]
+        h, h_total, h_unit = scratch.prefix[c], node.total[c], node.unit[c]
+        g_extra, h_extra = missing_left * scratch.missing[k], missing_left * scratch.missing[c]
+        limits = terms(rules, node, k)
+        for j in range(len(scores)):
+            g_left, h_left = g[U(j)] + g_extra, h[U(j)] + h_extra
+            left = g_left * g_unit, h_left * h_unit
+            right = (g_total - g_left) * g_unit, (h_total - h_left) * h_unit
+            scores[U(j)] += split_score(left, right, limits, direction)
+
+
+@inline
+def _covers(
+    j: int, missing_left: int, node: Node, rules: Rules, scratch: Scratch
+) -> tuple[float, float]:
+    left = right = 0.0
+    for k in range(len(rules.l2)):
+        lane = len(rules.l2) + k
+        h = scratch.prefix[lane, j] + missing_left * scratch.missing[lane]
+        left += h * node.unit[lane] * rules.cover_weight[k]
+        right += (node.total[lane] - h) * node.unit[lane] * rules.cover_weight[k]
+    return left, right
+
+
+@inline
+def _is_allowed(j: int, missing_left: int, node: Node, rules: Rules, scratch: Scratch) -> bool:
+    lane = 2 * len(rules.l2)
+    if lane < len(node.total):
+        n_left = scratch.prefix[lane, j] + missing_left * scratch.missing[lane]
+        if min(n_left, node.total[lane] - n_left) < rules.min_rows:
+            return False
+    least = min(_covers(j, missing_left, node, rules, scratch))
+    return least >= rules.min_cover and least > 0
+
+
+@inline
+def _effect(cells: Any, level: int, k: int, node: Node, rules: Rules) -> tuple[float, float]:
+    c, cell = len(rules.l2) + k, cells[level * len(node.total) :]
+    g, h = cell[k] * node.unit[k], cell[c] * node.unit[c]
+    node_g, node_h = node.total[k] * node.unit[k], node.total[c] * node.unit[c]
+    return level_effect(g, h, node_g, node_h, np.float64(rules.average[k]))
+
+
+@kernel
+def _order_levels(cells: Any, bins: Any, node: Node, rules: Rules, scratch: Scratch) -> int:
+    """Pool rare levels with missing values. List the rest, sorted by the output they best explain."""
+    n_lanes, n_outputs, m = len(node.total), len(rules.l2), 0
+    for level in bins:
+        cell, rows = cells[level * n_lanes :], 0.0
+        for k in range(n_outputs):
+            h = cell[n_outputs + k] * node.unit[n_outputs + k]
+            rows += ratio(h, np.float64(rules.average[k])) / n_outputs
+        if rows >= RARE_LEVEL:
+            scratch.bins[2, m] = level
+            m += 1
+        else:
+            for lane in range(n_lanes):
+                scratch.missing[lane] += cell[lane]
+    levels, chosen, most = scratch.bins[2, :m], 0, 0.0
+    for k in range(n_outputs if n_outputs > 1 else 0):
+        explained = 0.0
+        for level in levels:
+            explained += _effect(cells, level, k, node, rules)[1]
+        if explained > most:
+            chosen, most = k, explained
+    for level in levels:
+        scratch.scores[level] = _effect(cells, level, chosen, node, rules)[0]
+    _sort_by(levels, scratch.scores)
+    return m
+
+
+@inline
+def _sort_by(items: Any, keys: Any) -> None:
+    """Shell sort by key and then by item. Unlike NumPy's sorts, it needs no allocation."""
+    gap = len(items)
+    while gap > 1:
+        gap = 1 if gap < 5 else gap * 5 // 11 | 1
+        for i in range(gap, len(items)):
+            item, j = items[i], i
+            while j >= gap and (keys[items[j - gap]], items[j - gap]) > (keys[item], item):
+                items[j] = items[j - gap]
+                j -= gap
+            items[j] = item

@@ -1,0 +1,239 @@
+"""The CPU kernels' scratch for one tree, and the fixed-point form of the rows' statistics.
+
+A row has one *lane* for each output's gradient, one for each curvature, and two more if rows are
+counted. Lanes are rounded to integers, so sums do not depend on their order or on the threads. A
+*narrow* row holds two lanes in each 64-bit word, which halves the work; a wide row holds one.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxboost.data.bins import Bins
+from jaxboost.kernels.cpu.bridge import empty
+from jaxboost.kernels.cpu.intrinsics import LOOKAHEAD
+from jaxboost.kernels.interface import Sizes
+from jaxboost.native import U, inline, kernel, share
+
+NARROW_BITS = 18
+NARROW_ROWS = 7680  # the rows that a narrow sum can take: under 2**(31 - NARROW_BITS)
+
+# Columns of `Work.nodes`.
+BEGIN, END, PARENT, SLOT, LEFT = range(5)
+
+_POOL_BYTES = 256 << 20
+_HISTOGRAM_BYTES = 32 << 20
+_PRECISION_SAMPLE = 2048
+
+
+class Packed(NamedTuple):
+    """Every row's lanes.
+
+    Attributes:
+        words: Flat int64, as `(slices, rows, width)`, so that one vector add serves `width` words.
+        unit: `(lanes,)` float64 value of one integer step, a power of two.
+        narrow: `(1,)` bool.
+    """
+
+    words: Any
+    unit: Any
+    narrow: Any
+
+
+class Work(NamedTuple):
+    """What changes as the tree grows.
+
+    Attributes:
+        rows: Row numbers: ascending within each node, then those left out of the sample.
+        spare: Room for `rows` while they are routed.
+        nodes: `(nodes, 5)`: each node's span of `rows`, its parent, its slot of the pool or -1,
+            and its left child once its rows have been routed.
+        sums: `(nodes, 2, lanes)` int64 totals of each node and of its best split's left side.
+        pool: `(slots, bins * lanes)` int64 histograms.
+        free: The number of free slots, then a stack of them.
+    """
+
+    rows: Any
+    spare: Any
+    nodes: Any
+    sums: Any
+    pool: Any
+    free: Any
+
+
+def count_lanes(n_outputs: int, sizes: Sizes) -> int:
+    return 2 * (n_outputs + sizes.count_rows)
+
+
+def padded_words(n_lanes: int) -> int:
+    return n_lanes if n_lanes == 2 else -(-n_lanes // 4) * 4
+
+
+def describe(bins: Bins, n_lanes: int, sizes: Sizes) -> tuple[Packed, Work]:
+    n, histogram_bytes = bins.n_rows, 8 * bins.n_bins * n_lanes
+    slots = min(sizes.nodes // 2 + 1, _POOL_BYTES // histogram_bytes)
+    slots = slots if histogram_bytes <= _HISTOGRAM_BYTES else 0
+    packed = Packed(
+        words=empty((n * padded_words(n_lanes),), "int64"),
+        unit=empty((n_lanes,), "float64"),
+        narrow=empty((1,), bool),
+    )
+    return packed, Work(
+        rows=empty((n + LOOKAHEAD,), np.uint32),
+        spare=empty((n,), np.uint32),
+        nodes=empty((sizes.nodes, 5), np.int32),
+        sums=empty((sizes.nodes, 2, n_lanes), "int64"),
+        pool=empty((slots, bins.n_bins * n_lanes), "int64"),
+        free=empty((slots + 1,), np.int32),
+    )
+
+
+@inline
+def word_layout(n_lanes: int, narrow: bool) -> tuple[int, int]:
+    """A row's number of words, and how many make a vector."""
+    n_words = n_lanes // 2 if narrow else n_lanes
+    return n_words, n_words if n_words <= 2 else 4
+
+
+@inline
+def word_offset(word: int, length: int) -> int:
+    """Where the first item's `word` lies in a flat `(slices, length, width)` array."""
+    return (word >> 2) * 4 * length + (word & 3)
+
+
+@inline
+def add_word(cells: Any, cell: int, word: int, value: int, narrow: bool) -> None:
+    """Add the one or two lanes in a word to the cell that begins at `cell`."""
+    if narrow:
+        low = np.int64(np.int32(value))
+        cells[U(cell + 2 * word)] += low
+        cells[U(cell + 2 * word + 1)] += (value - low) >> 32
+    else:
+        cells[U(cell + word)] += value
+
+
+@kernel
+def measure(
+    thread: int, threads: int, g: Any, h: Any, sampled: Any, peaks: Any, counts: Any
+) -> None:
+    """Each thread's largest magnitude in each lane, and its number of sampled rows."""
+    begin, end = share(len(sampled), thread, threads)
+    for lane in range(2 * len(g)):
+        values = (g[lane] if lane < len(g) else h[lane - len(g)])[begin:end]
+        # Without their signs, floats sort as their bits do, and integer maxima vectorise.
+        words, top, step = values.view(np.int32), np.int32(0), values.itemsize // 4
+        for i in range(len(values)):
+            top = max(top, np.int32(words[U(i * step + step - 1)] & 0x7FFFFFFF))
+        peaks[thread, lane] = (top >> 23) - 126 if step == 1 else (top >> 20) - 1022
+    count = 0
+    for row in range(begin, end):
+        count += sampled[U(row)]
+    counts[thread] = count
+
+
+@kernel
+def choose_units(
+    thread: int,
+    threads: int,
+    g: Any,
+    h: Any,
+    peaks: Any,
+    counts: Any,
+    may_narrow: bool,
+    packed: Packed,
+    work: Work,
+) -> None:
+    """Choose narrow rows unless they would round over 1% of the values coarsely; set up the root."""
+    n_outputs, n = g.shape
+    coarse = present = 0
+    for lane in range(2 * n_outputs):
+        exponent = -900
+        for other in range(len(peaks)):
+            exponent = max(exponent, peaks[other, lane])
+        packed.unit[lane] = 2.0 ** np.float64(exponent - NARROW_BITS)
+    for first in (0, n_outputs):
+        values = h if first else g
+        for row in range(0, n if may_narrow else 0, max(1, n // _PRECISION_SAMPLE) | 1):
+            steps = 0.0
+            for k in range(n_outputs):
+                steps = max(steps, abs(values[k, row]) / packed.unit[first + k])
+            present += steps > 0
+            coarse += 0 < steps < 8
+    packed.narrow[0] = may_narrow and 100 * coarse <= present
+    wide_bits = 61 - math.ceil(math.log2(n))
+    for lane in range(len(packed.unit)):
+        if lane >= 2 * n_outputs:
+            packed.unit[lane] = 1.0
+        elif not packed.narrow[0]:
+            packed.unit[lane] *= 2.0 ** np.float64(NARROW_BITS - wide_bits)
+
+    root = work.nodes[0]
+    root[BEGIN], root[END], root[PARENT], root[SLOT], root[LEFT] = 0, 0, -1, -1, 0
+    for count in counts:
+        root[END] += count
+    for i in range(n, len(work.rows)):
+        work.rows[i] = 0
+    work.free[0] = len(work.pool)
+    for slot in range(len(work.pool)):
+        work.free[len(work.pool) - slot] = slot
+
+
+@inline
+def _pack_lanes(
+    low: Any, high: Any, units: Any, narrow: bool, out: Any, width: int, totals: Any
+) -> None:
+    """Round two lanes of a run of rows into one word each, or into two adjacent words."""
+    low_scale, high_scale, low_total, high_total = 1 / units[0], 1 / units[1], 0, 0
+    for i in range(len(low)):
+        a = np.int64(np.rint(low[U(i)] * low_scale))
+        b = np.int64(np.rint(high[U(i)] * high_scale))
+        low_total, high_total = low_total + a, high_total + b
+        if narrow:
+            out[U(i * width)] = a + (b << 32)
+        else:
+            out[U(i * width)], out[U(i * width + 1)] = a, b
+    totals[0], totals[1] = low_total, high_total
+
+
+@kernel
+def pack(
+    thread: int,
+    threads: int,
+    g: Any,
+    h: Any,
+    sampled: Any,
+    counts: Any,
+    packed: Packed,
+    work: Work,
+    totals: Any,
+) -> None:
+    """Round each thread's rows, add them up, and list them."""
+    (n_outputs, n), narrow = g.shape, packed.narrow[0]
+    begin, end = share(n, thread, threads)
+    _, width = word_layout(len(packed.unit), narrow)
+    for lane in range(0, len(packed.unit), 2):
+        out = packed.words[word_offset(lane // 2 if narrow else lane, n) + begin * width :]
+        units, total = packed.unit[lane:], totals[thread, lane:]
+        if lane == 2 * n_outputs:
+            _pack_lanes(sampled[begin:end], sampled[begin:end], units, narrow, out, width, total)
+            continue
+        low = (g[lane] if lane < n_outputs else h[lane - n_outputs])[begin:end]
+        high = (g[lane + 1] if lane + 1 < n_outputs else h[lane + 1 - n_outputs])[begin:end]
+        if width == 1:  # as constants, these let the commonest case vectorise
+            _pack_lanes(low, high, units, True, out, 1, total)
+        else:
+            _pack_lanes(low, high, units, narrow, out, width, total)
+
+    inside = 0
+    for other in range(thread):
+        inside += counts[other]
+    outside = work.nodes[0, END] + begin - inside
+    if counts[thread] == end - begin:
+        for i in range(end - begin):
+            work.rows[U(inside + i)] = begin + i
+        return
+    for row in range(begin, end):
+        taken = sampled[U(row)]
+        work.rows[U(inside if taken else outside)] = row
+        inside, outside = inside + taken, outside + 1 - taken

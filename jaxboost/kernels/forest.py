@@ -1,0 +1,93 @@
+"""Fitted trees as flat arrays."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class Nodes(NamedTuple):
+    """The nodes of all trees, end to end.
+
+    A row goes right if its value is above the threshold. In a categorical split, the levels in the
+    node's set go one way, and missing values and all other levels go the other.
+
+    Attributes:
+        left: `(nodes,)` int32 left child, counted from the tree's root and after its parent. The
+            right child follows it. Zero marks a leaf.
+        feature: `(nodes,)` int32, zero in a leaf.
+        threshold: `(nodes,)` float64.
+        missing_left: `(nodes,)` bool.
+        level_set: `(nodes,)` int32 row of `Forest.level_sets`, or -1 unless the split is categorical.
+        value: `(nodes, width)`, the learning rate included. Zero except in leaves.
+        gain: `(nodes,)`, zero in a leaf.
+        cover: `(nodes,)` curvature of the node's training rows, summed over outputs.
+    """
+
+    left: Any
+    feature: Any
+    threshold: Any
+    missing_left: Any
+    level_set: Any
+    value: Any
+    gain: Any
+    cover: Any
+
+
+class Forest(NamedTuple):
+    """Trees whose values add up to the raw score.
+
+    Attributes:
+        root: `(trees,)` int32 position of each tree's first node, ascending.
+        size: `(trees,)` int32 number of nodes in use. Padding may follow them.
+        output: `(trees,)` int32, the first of the `width` outputs that the tree adds to.
+        level_sets: `(sets, words)` uint32. Level `i` is bit `i % 32` of word `i // 32`.
+    """
+
+    nodes: Nodes
+    root: Any
+    size: Any
+    output: Any
+    level_sets: Any
+
+
+def unstack(stacked: Forest) -> Forest:
+    """Turn forests of one shape, stacked on a new first axis, into one that keeps their padding."""
+    xp = np if isinstance(stacked.root, np.ndarray) else jnp
+    order = xp.arange(len(stacked.root), dtype=np.int32)[:, None]
+    level_set = stacked.nodes.level_set
+    level_set = xp.where(level_set < 0, -1, level_set + order * stacked.level_sets.shape[1])
+    root = stacked.root + order * level_set.shape[1]
+    shifted = stacked._replace(nodes=stacked.nodes._replace(level_set=level_set), root=root)
+    return jax.tree.map(lambda a: a.reshape(a.shape[0] * a.shape[1], *a.shape[2:]), shifted)
+
+
+def compact(forest: Forest, n_trees: int | None = None) -> Forest:
+    """The first trees as NumPy arrays, without padding or unused level sets."""
+    forest = jax.tree.map(np.asarray, forest)
+    size = forest.size[:n_trees].copy()
+    root = np.cumsum(size, dtype=np.int32) - size
+    used = np.repeat(forest.root[:n_trees] - root, size) + np.arange(size.sum())
+    nodes = jax.tree.map(lambda a: a[used], forest.nodes)
+    categorical = nodes.level_set >= 0
+    level_sets = forest.level_sets[nodes.level_set[categorical]]
+    level_set = np.where(categorical, np.cumsum(categorical, dtype=np.int32) - 1, -1)
+    output = forest.output[:n_trees].copy()
+    return Forest(nodes._replace(level_set=level_set), root, size, output, level_sets)
+
+
+def concatenate(forests: list[Forest]) -> Forest:
+    """Join forests of one leaf width, in order."""
+    traced = any(isinstance(a, jax.Array) for a in jax.tree.leaves(forests))
+    xp = jnp if traced else np
+    words = max(forest.level_sets.shape[1] for forest in forests)
+    shifted, n_nodes, n_sets = [], 0, 0
+    for nodes, root, size, output, sets in forests:
+        nodes = nodes._replace(
+            level_set=xp.where(nodes.level_set < 0, -1, nodes.level_set + n_sets)
+        )
+        sets = xp.pad(sets, [(0, 0), (0, words - sets.shape[1])])
+        shifted.append(Forest(nodes, root + n_nodes, size, output, sets))
+        n_nodes, n_sets = n_nodes + len(nodes.left), n_sets + len(sets)
+    return jax.tree.map(lambda *parts: xp.concatenate(parts), *shifted)

@@ -1,0 +1,68 @@
+"""The formulas that judge a split. They take JAX arrays, and scalars inside Numba."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from numba.extending import overload, register_jitable
+
+# A gain below this share of the parent's score cannot be told from rounding.
+ROUNDING = 1e-6
+# A level with less than this many average rows' curvature goes where missing values go.
+RARE_LEVEL = 5.0
+# Levels are ordered as if each had this many more rows at the node's mean.
+LEVEL_PRIOR = 20.0
+
+_shared = register_jitable(_nrt=False, error_model="numpy", forceinline=True)
+
+
+def select(condition: Any, yes: Any, no: Any) -> Any:
+    return jnp.where(condition, yes, no)
+
+
+@overload(select, jit_options={"_nrt": False, "forceinline": True})
+def _select_scalar(condition, yes, no):  # noqa: ANN001, ANN202 (Numba compares the signatures)
+    return lambda condition, yes, no: yes if condition else no
+
+
+@_shared
+def clip(x: Any, low: Any, high: Any) -> Any:
+    return select(x < low, low, select(x >= high, high, x))
+
+
+@_shared
+def ratio(top: Any, bottom: Any) -> Any:
+    """`top / bottom`, or zero where `bottom` is not positive."""
+    return select(bottom > 0, top, 0.0) / select(bottom > 0, bottom, 1.0)
+
+
+@_shared
+def leaf_value(g: Any, h: Any, l1: Any, l2: Any, low: Any, high: Any) -> Any:
+    """The step within bounds that minimises the penalised quadratic model of the loss."""
+    return clip(ratio(clip(g, -l1, l1) - g, h + l2), low, high)
+
+
+@_shared
+def leaf_score(g: Any, h: Any, l1: Any, l2: Any, low: Any, high: Any) -> Any:
+    """Twice the fall in that model: G²/(H+λ) where nothing else binds."""
+    value = leaf_value(g, h, l1, l2, low, high)
+    return -(2 * (g * value + l1 * abs(value)) + (h + l2) * value * value)
+
+
+@_shared
+def split_score(left: Any, right: Any, terms: Any, direction: Any) -> Any:
+    """Both children's scores for one output, or -inf if they run against a monotone direction.
+
+    `left` and `right` are pairs (g, h), and `terms` is (l1, l2, low, high).
+    """
+    rise = leaf_value(*right, *terms) - leaf_value(*left, *terms)
+    score = leaf_score(*left, *terms) + leaf_score(*right, *terms)
+    return select(rise * direction < 0, -math.inf, score)
+
+
+@_shared
+def level_effect(g: Any, h: Any, node_g: Any, node_h: Any, average: Any) -> tuple[Any, Any]:
+    """A level's shrunk gradient about its node's mean, which orders it, and what that explains."""
+    excess = g - h * ratio(node_g, node_h)
+    effect = ratio(excess, h + LEVEL_PRIOR * average)
+    return effect, effect * excess

@@ -1,0 +1,102 @@
+"""The best split of each node, from its whole histogram at once."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxboost.data.bins import Bins
+from jaxboost.kernels.gain import RARE_LEVEL, ROUNDING, leaf_score, level_effect, ratio, split_score
+from jaxboost.kernels.interface import Rules, Splits, Window
+from jaxboost.kernels.xla.histograms import Limbs, sum_by_feature
+from jaxboost.kernels.xla.lookup import owners
+
+
+def best_splits(
+    bins: Bins,
+    limbs: Limbs,
+    histogram: Int[Array, "w bins lanes limbs"],
+    total: Int[Array, "w lanes limbs"],
+    window: Window,
+    rules: Rules,
+) -> Splits:
+    layout, (width, n_bins), k = bins.layout, histogram.shape[:2], len(rules.l2)
+    slot, feature = jnp.arange(width), owners(layout.start, n_bins)
+    local = jnp.arange(n_bins, dtype=jnp.int32) - layout.start[feature]
+    usable = (local < layout.n_values[feature]) & histogram.any(axis=(2, 3))
+    order = jnp.broadcast_to(jnp.arange(n_bins), usable.shape)
+    if bins.level_words:
+        usable, order = _order_levels(
+            bins, limbs.value(histogram), limbs.value(total), usable, rules
+        )
+    cells = jnp.where(usable[..., None, None], histogram, 0)
+    missing = total[:, None] - sum_by_feature(bins, cells)
+    cells, usable, local = cells[slot[:, None], order], usable[slot[:, None], order], local[order]
+    running = jnp.cumsum(cells, axis=1)  # it may wrap around between features, and unwraps here
+    prefix = running - (running - cells)[:, layout.start[feature]]
+
+    # Candidates run by feature, then by the side for missing values, then by cut: ties go to the first.
+    f = jnp.repeat(feature, 2)
+    place = jnp.arange(2 * n_bins) - layout.start[f]
+    missing_left = place >= layout.start[f + 1]
+    place = jnp.where(missing_left, place - jnp.diff(layout.start)[f], place)
+    left = prefix[:, place] + missing[:, f] * missing_left[:, None, None]
+    left, right = limbs.value(left), limbs.value(total[:, None] - left)
+    terms = rules.l1, rules.l2, window.bounds[:, None, 0], window.bounds[:, None, 1]
+    direction = rules.monotone[f] if len(rules.monotone) else 0
+    score = split_score(_pair(left, k), _pair(right, k), terms, direction).sum(-1)
+    n_levels = sum_by_feature(bins, usable.astype(jnp.int32)) * layout.categorical
+    score -= rules.level_cost * jnp.maximum(n_levels - 2, 0)[:, f]
+    own = leaf_score(*_pair(limbs.value(total[:, None]), k), *terms).sum(-1)
+
+    covers = [(_pair(side, k)[1] * rules.cover_weight).sum(-1) for side in (left, right)]
+    least = jnp.minimum(*covers)
+    valid = usable[:, place] & window.allowed[:, f] & (least >= rules.min_cover) & (least > 0)
+    valid &= (score > own + ROUNDING * jnp.abs(own)) & (
+        jnp.arange(2 * n_bins) < 2 * layout.start[-1]
+    )
+    if left.shape[-1] > 2 * k:
+        valid &= jnp.minimum(left[..., -1], right[..., -1]) >= rules.min_rows
+    best = jnp.argmax(jnp.where(valid, score, -jnp.inf), axis=1)
+
+    found, f, place = valid[slot, best], f[best], place[best]
+    any_missing = missing[slot, f].any(axis=(1, 2))
+    side = jnp.where(any_missing, missing_left[best], (covers[0] > covers[1])[slot, best])
+    own_bins, beyond = usable & (feature == f[:, None]), jnp.arange(n_bins) > place[:, None]
+    after = local[slot, jnp.argmax(own_bins & beyond, axis=1)]
+    against = own_bins & (beyond == side[:, None]) & layout.categorical[f, None]
+    bit = jnp.where(against, jnp.uint32(1) << (local & 31).astype(jnp.uint32), 0)
+    levels = jnp.zeros((width, bins.level_words), jnp.uint32)
+    sums = jnp.stack([left[slot, best, : 2 * k], right[slot, best, : 2 * k]], axis=1)
+    splits = Splits(
+        gain=(score - own)[slot, best],
+        feature=f,
+        cut=local[slot, place],
+        after=jnp.where((own_bins & beyond).any(axis=1), after, layout.n_values[f]),
+        missing_left=side,
+        levels=levels.at[slot[:, None], local >> 5].add(bit, mode="drop")
+        if levels.size
+        else levels,
+        sums=sums.reshape(width, 2, 2, k),
+    )
+    return Splits(*(jnp.where(found, part.T, jnp.zeros_like(part.T)).T for part in splits))
+
+
+def _pair(lanes: Float[Array, "... lanes"], k: int) -> tuple[Array, Array]:
+    return lanes[..., :k], lanes[..., k : 2 * k]
+
+
+def _order_levels(
+    bins: Bins,
+    cells: Float[Array, "w bins lanes"],
+    total: Float[Array, "w lanes"],
+    usable: Bool[Array, "w bins"],
+    rules: Rules,
+) -> tuple[Bool[Array, "w bins"], Int[Array, "w bins"]]:
+    """Drop the rare levels. Sort the rest by the output that they explain best."""
+    feature, k = owners(bins.layout.start, bins.n_bins), len(rules.l2)
+    categorical, (g, h) = bins.layout.categorical[feature], _pair(cells, k)
+    usable &= ~categorical | (ratio(h, rules.average).mean(-1) >= RARE_LEVEL)
+    effect, explained = level_effect(g, h, *_pair(total[:, None], k), rules.average)
+    chosen = sum_by_feature(bins, explained * usable[..., None]).argmax(-1)
+    key = jnp.take_along_axis(effect, chosen[:, feature, None], axis=-1)[..., 0]
+    key = jnp.where(categorical, jnp.where(usable, key, jnp.inf), 0)
+    return usable, jnp.lexsort((key, jnp.broadcast_to(feature, key.shape)))

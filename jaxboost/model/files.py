@@ -1,0 +1,182 @@
+"""The model file: a NumPy `.npz` archive of plain arrays, with one of JSON text. It holds no code."""
+
+import json
+import os
+import uuid
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxboost.data.schema import Schema
+from jaxboost.data.wide import Wide
+from jaxboost.kernels.forest import Forest, Nodes, compact
+from jaxboost.losses.links import LINKS
+from jaxboost.model.spec import Spec, UnsavedLink
+from jaxboost.model.validation import require, validate
+from jaxboost.pytrees import is_traced
+
+FORMAT, VERSION = "jaxboost", 1
+
+
+def write(
+    path: str | os.PathLike[str],
+    forest: Forest,
+    intercept: Any,
+    best_iteration: Any,
+    history: dict[str, dict[str, Any]],
+    loss_params: Any,
+    spec: Spec,
+    **_: Any,
+) -> None:
+    if is_traced(forest) or forest.root.ndim != 1:
+        raise ValueError("Save one model at a time, outside jax.jit, jax.vmap and jax.grad.")
+    forest, extra = compact(forest), []
+    metadata = {
+        "format": FORMAT,
+        "version": VERSION,
+        "schema": spec.schema.to_json(),
+        "link": _write_link(spec.link),
+        "n_outputs": spec.n_outputs,
+        "offset": spec.offset,
+        "needs_margin": spec.needs_margin,
+        "trees_per_round": spec.trees_per_round,
+        "best_iteration": int(best_iteration),
+        "history": _write_tree(history, extra),
+        "loss_params": _write_tree(loss_params, extra),
+    }
+    arrays = {**forest.nodes._asdict(), **forest._asdict(), "intercept": intercept}
+    arrays |= {f"array_{i}": array for i, array in enumerate(extra)}
+    arrays["metadata"] = np.frombuffer(json.dumps(metadata).encode(), np.uint8)
+    del arrays["nodes"]
+
+    path = Path(path).resolve()
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            np.savez(
+                file, allow_pickle=False, **{name: np.asarray(a) for name, a in arrays.items()}
+            )
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            partial.chmod(path.stat().st_mode)
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(
+            error.errno, f"Could not save the model: {error.strerror}", str(path)
+        ) from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike[str], link: Any) -> dict[str, Any]:
+    """The fields of a `Model`, validated."""
+    with open(path, "rb") as file:
+        try:
+            arrays = _read_arrays(file)
+            metadata = json.loads(arrays["metadata"].tobytes())
+            require(metadata["format"] == FORMAT, "it is of another format")
+            if metadata["version"] <= VERSION:
+                return _read_model(arrays, metadata, link)
+        except Exception as error:  # a damaged archive can fail in any of a dozen ways
+            reason = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise ValueError(
+                f"{os.fspath(path)!r} is not a whole jaxboost model file: {reason}."
+            ) from error
+    raise ValueError(
+        f"{os.fspath(path)!r} has format version {metadata['version']}, and this jaxboost reads "
+        f"up to {VERSION}. Upgrade jaxboost."
+    )
+
+
+def _read_arrays(file: Any) -> dict[str, np.ndarray]:
+    """Arrays are views of the bytes that are there, so no declared size is ever allocated."""
+    arrays = {}
+    with zipfile.ZipFile(file) as archive:
+        declared = sum(member.file_size for member in archive.infolist())
+        require(
+            declared <= os.fstat(file.fileno()).st_size, "it is compressed or overstates its size"
+        )
+        for name in archive.namelist():
+            with archive.open(name) as member:
+                require(np.lib.format.read_magic(member) == (1, 0), f"{name} has an unknown header")
+                shape, by_column, dtype = np.lib.format.read_array_header_1_0(member)
+                require(dtype.kind in "biuf", f"{name} does not hold numbers")
+                array = np.frombuffer(member.read(), dtype).reshape(
+                    shape, order="F" if by_column else "C"
+                )
+            arrays[name.removesuffix(".npy")] = array.astype(dtype.newbyteorder("="), order="C")
+    return arrays
+
+
+def _read_model(
+    arrays: dict[str, np.ndarray], metadata: dict[str, Any], link: Any
+) -> dict[str, Any]:
+    spec = Spec(
+        schema=Schema.from_json(metadata["schema"]),
+        link=_read_link(metadata["link"]) if link is None else link,
+        n_outputs=metadata["n_outputs"],
+        offset=tuple(map(float, metadata["offset"])),
+        needs_margin=bool(metadata["needs_margin"]),
+        trees_per_round=metadata["trees_per_round"],
+    )
+    nodes = Nodes(*(arrays[name] for name in Nodes._fields))
+    forest = Forest(nodes, *(arrays[name] for name in Forest._fields[1:]))
+    history = _read_tree(metadata["history"], arrays)
+    validate(forest, arrays["intercept"], metadata["best_iteration"], history, spec)
+    return {
+        "forest": forest._replace(nodes=nodes._replace(threshold=Wide.of(nodes.threshold))),
+        "intercept": arrays["intercept"],
+        "best_iteration": metadata["best_iteration"],
+        "history": history,
+        "loss_params": _read_tree(metadata["loss_params"], arrays),
+        "spec": spec,
+    }
+
+
+def _write_link(link: Any) -> dict[str, str] | None:
+    if link is None:
+        return None
+    for name, known in LINKS.items():
+        if link is known:
+            return {"built_in": name}
+    return {
+        "custom": link.name
+        if isinstance(link, UnsavedLink)
+        else getattr(link, "__name__", "a function")
+    }
+
+
+def _read_link(stored: dict[str, str] | None) -> Any:
+    if stored is None:
+        return None
+    return LINKS[stored["built_in"]] if "built_in" in stored else UnsavedLink(str(stored["custom"]))
+
+
+def _write_tree(tree: Any, arrays: list[Any]) -> Any:
+    """Describe nested dicts, lists and tuples, and append their leaves to `arrays`."""
+    if tree is None:
+        return None
+    if isinstance(tree, dict) and all(isinstance(key, str | int) for key in tree):
+        return {"dict": [[key, _write_tree(value, arrays)] for key, value in tree.items()]}
+    if type(tree) in (list, tuple):
+        return {type(tree).__name__: [_write_tree(value, arrays) for value in tree]}
+    if not jax.tree_util.all_leaves([tree]):
+        raise ValueError(
+            f"loss_params holds a {type(tree).__name__}, and a file cannot hold its class. "
+            "Use dicts, lists and tuples of arrays."
+        )
+    arrays.append(tree)
+    return len(arrays) - 1
+
+
+def _read_tree(stored: Any, arrays: dict[str, np.ndarray]) -> Any:
+    if stored is None or isinstance(stored, int):
+        return None if stored is None else arrays[f"array_{stored}"]
+    ((kind, items),) = stored.items()
+    if kind == "dict":
+        return {key: _read_tree(value, arrays) for key, value in items}
+    return {"list": list, "tuple": tuple}[kind](_read_tree(value, arrays) for value in items)

@@ -1,0 +1,64 @@
+"""From raw scores to predictions."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxboost.data.padding import pad_rows, padded_size
+from jaxboost.losses.links import LINKS
+from jaxboost.step.calling import choose_dtypes, named_arguments, shapes, trace_explained
+from jaxboost.step.tracing import Traced
+
+_BUILT_IN = {link: jax.jit(jax.vmap(link)) for link in LINKS.values()}
+
+
+def link_arguments(
+    link: Callable[..., Any] | None, extras: Collection[str], params: Any
+) -> list[str]:
+    if link is None or link in _BUILT_IN:
+        return []
+    return named_arguments(link, 1, extras, ["params"] * (params is not None), "link")
+
+
+def trace_link(
+    link: Any, raw: Any, extras: dict[str, Any], params: Any
+) -> tuple[dict[str, Any], Traced]:
+    """The extras that the link names, and the link as `fn(raw, extras, params)` of one row."""
+    names = link_arguments(link, extras, params)
+
+    def call(raw: Array, inputs: dict[str, Any], params: Any) -> Any:
+        return link(raw, **{name: (inputs | {"params": params})[name] for name in names})
+
+    return choose_dtypes(
+        {name: extras[name] for name in names if name != "params"},
+        lambda inputs: trace_explained(
+            "link", call, shapes(raw, 1), shapes(inputs, 1), shapes(params)
+        ),
+    )
+
+
+def apply_link(link: Any, raw: Float[Array, "n ..."], extras: dict[str, Any], params: Any) -> Any:
+    if link is None:
+        return raw
+    if link in _BUILT_IN:
+        return _BUILT_IN[link](raw)
+    inputs, fn = trace_link(link, raw, extras, params)
+    return _map_rows(fn, raw, inputs, params)
+
+
+@jax.jit
+def _map_rows(fn: Traced, raw: Array, inputs: dict[str, Any], params: Any) -> Any:
+    return jax.vmap(fn, (0, 0, None))(raw, inputs, params)
+
+
+def apply_link_on_host(link: Any, raw: np.ndarray, extras: dict[str, Any], params: Any) -> Any:
+    """Padded, so that each new number of rows does not compile the link again."""
+    if link is None:
+        return raw
+    n = len(raw)
+    if n > 1:
+        raw, extras = jax.tree.map(lambda a: pad_rows(a, padded_size(n)), (raw, extras))
+    return jax.tree.map(lambda a: np.array(a)[:n], apply_link(link, raw, extras, params))

@@ -1,0 +1,191 @@
+"""A fitted model."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import register_dataclass
+
+from jaxboost.data.dataset import Data, as_data
+from jaxboost.data.matrix import as_matrix, count_rows, to_device
+from jaxboost.kernels import choose_kernels, linear_maps
+from jaxboost.kernels.cpu.traversal import host_forest, walk_on_host
+from jaxboost.kernels.forest import Forest
+from jaxboost.model import files
+from jaxboost.model.linking import apply_link, apply_link_on_host
+from jaxboost.model.spec import Spec, UnsavedLink, margin_rows
+from jaxboost.native import thread_count
+from jaxboost.pytrees import as_real, is_traced, static
+
+_predict = jax.jit(linear_maps.predict, static_argnums=(0, 3))
+
+
+@register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """Boosted trees: an immutable pytree, made by `fit` or `load`.
+
+    Attributes:
+        forest: Every tree that was grown.
+        intercept: `(outputs,)`. With `spec.offset` it makes `base_score`.
+        best_iteration: The last round that predictions use, counted from 0.
+        history: `history[set][name]` has the value after each round.
+        loss_params: The loss's own parameters, as learned.
+    """
+
+    forest: Forest
+    intercept: Any
+    best_iteration: Any
+    history: dict[str, dict[str, Any]]
+    loss_params: Any
+    spec: Spec = static()
+
+    @property
+    def base_score(self) -> Any:
+        """The raw score that the trees add to."""
+        score = self.intercept + np.array(self.spec.offset)
+        return score if self.spec.n_outputs else score[..., 0][()]
+
+    @property
+    def n_rounds(self) -> int:
+        """The rounds that were trained, which early stopping leaves above `best_iteration + 1`."""
+        return self.forest.root.shape[-1] // self.spec.trees_per_round
+
+    def predict(
+        self, X: Any, *, base_margin: Any = None, extras: Any = None, n_rounds: int | None = None
+    ) -> Any:
+        """Predictions through the link: JAX arrays for a JAX `X`, and NumPy arrays otherwise.
+
+        Args:
+            X: Features, or a `Data`, which then holds the margin and the extras too.
+            base_margin: Needed if training had one.
+            extras: Those that the link names.
+            n_rounds: Use the first rounds only. By default, those up to `best_iteration`.
+        """
+        link = self.spec.link
+        if isinstance(link, UnsavedLink):
+            raise ValueError(
+                f"This model has a custom link, {link.name}, and a file cannot hold code. "
+                "Pass it to jb.load(path, link=...), or use predict_raw."
+            )
+        data = as_data(X, base_margin=base_margin, extras=extras)
+        raw = self.predict_raw(data, n_rounds=n_rounds)
+        if isinstance(raw, jax.Array) or is_traced(data.extras):
+            return apply_link(link, raw, data.extras, self.loss_params)
+        if any(self.spec.offset):
+            with jax.enable_x64(True):
+                return apply_link_on_host(link, raw, data.extras, self.loss_params)
+        return apply_link_on_host(link, raw, data.extras, self.loss_params)
+
+    def predict_raw(self, X: Any, *, base_margin: Any = None, n_rounds: int | None = None) -> Any:
+        """Raw scores, before the link: `(n,)`, or `(n, outputs)`. NumPy results are float64."""
+        data, spec = as_data(X, base_margin=base_margin), self.spec
+        if spec.needs_margin and data.base_margin is None:
+            raise ValueError(
+                "This model was trained with a base_margin, so it needs one to predict: "
+                "predict(X, base_margin=...), or zeros for the score without it."
+            )
+        features, k = data.aligned(spec.schema), len(spec.offset)
+        matrix, n_trees = as_matrix(features, spec.schema.missing), self._count_trees(n_rounds)
+        if self._runs_on_host(features):
+            scores = np.empty((k, count_rows(matrix)))
+            self._walk(matrix, n_trees, scores, np.empty((0, 0), np.int32))
+        elif len(self.forest.root):
+            forest, kernels = _first_trees(self.forest, n_trees), choose_kernels(n_jobs=spec.n_jobs)
+            scores = _predict(kernels, forest, to_device(matrix, len(data)), k)
+        else:
+            scores = jnp.zeros((k, len(data)))
+        scores = scores + self.intercept[:, None] + np.array(spec.offset)[:, None]
+        if data.base_margin is not None:
+            scores = scores + margin_rows(data.base_margin, k)
+        return _like(data, scores.T if spec.n_outputs else scores[0])
+
+    def apply(self, X: Any, *, n_rounds: int | None = None) -> Any:
+        """The leaf that each row reaches in each tree: `(n, trees)` node numbers."""
+        data, spec = as_data(X), self.spec
+        features, n_trees = data.aligned(spec.schema), self._count_trees(n_rounds)
+        matrix = as_matrix(features, spec.schema.missing)
+        if self._runs_on_host(features):
+            leaves = np.empty((n_trees, len(data)), np.int32)
+            self._walk(matrix, n_trees, np.empty((0, 0)), leaves)
+        else:
+            arguments = jax.lax.stop_gradient(
+                (jax.device_put(self.forest), to_device(matrix, len(data)))
+            )
+            leaves = choose_kernels(n_jobs=spec.n_jobs).traverse(*arguments)
+            leaves = leaves if is_traced(n_trees) else leaves[:n_trees]
+        return _like(data, leaves.T)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file that holds no code. An earlier one stays intact if this fails."""
+        files.write(path, **vars(self))
+
+    def _count_trees(self, n_rounds: int | None) -> Any:
+        if n_rounds is None:
+            return (self.best_iteration + 1) * self.spec.trees_per_round
+        if not isinstance(n_rounds, int | np.integer) or not 0 <= n_rounds <= self.n_rounds:
+            raise ValueError(
+                f"n_rounds must be an integer from 0 to {self.n_rounds}, not {n_rounds!r}."
+            )
+        return int(n_rounds) * self.spec.trees_per_round
+
+    def _runs_on_host(self, features: Any) -> bool:
+        if self.forest.root.ndim != 1:
+            raise ValueError(
+                "This is a batch of models from jax.vmap. Use jax.vmap(lambda m: m.predict(X))(models), "
+                "or take one out with jax.tree.map(lambda a: a[i], models)."
+            )
+        if self._is_traced or isinstance(features, jax.core.Tracer):
+            return False
+        return not isinstance(features, jax.Array) or features.device.platform == "cpu"
+
+    @cached_property
+    def _is_traced(self) -> bool:
+        return is_traced((self.forest, self.best_iteration))
+
+    @cached_property
+    def _host_forest(self) -> Forest:
+        return host_forest(self.forest)
+
+    def _walk(self, matrix: Any, n_trees: Any, scores: np.ndarray, leaves: np.ndarray) -> None:
+        n_trees = min(int(n_trees), len(self.forest.root))
+        walk_on_host(
+            self._host_forest, matrix, n_trees, scores, leaves, thread_count(self.spec.n_jobs)
+        )
+
+    def __repr__(self) -> str:
+        spec = self.spec
+        parts = [f"{self.n_rounds} rounds", f"{spec.schema.n_features} features"]
+        if spec.n_outputs:
+            parts.append(f"{spec.n_outputs} outputs")
+        if isinstance(self.best_iteration, int) and self.best_iteration >= 0:
+            if self.best_iteration + 1 < self.n_rounds:
+                parts.append(f"best_iteration={self.best_iteration}")
+            for name, values in list(self.history.items())[-1:]:
+                parts.append(f"{name} loss {values['loss'][self.best_iteration]:.5g}")
+        return f"Model({', '.join(parts)})"
+
+
+def load(path: str | os.PathLike[str], link: Any = None) -> Model:
+    """Read a file written by `Model.save`. Pass the link again unless it was a built-in one."""
+    return Model(**files.read(path, link))
+
+
+def _like(data: Data, result: Any) -> Any:
+    if is_traced(result):
+        return result
+    if isinstance(data.X, jax.Array):
+        return jnp.asarray(as_real(result) if result.dtype.kind == "f" else result)
+    return np.asarray(result)
+
+
+def _first_trees(forest: Forest, n_trees: Any) -> Forest:
+    """Silence the later trees, as their number may be traced."""
+    forest = jax.device_put(forest)
+    end = jnp.append(forest.root, len(forest.nodes.left))[n_trees]
+    used = jnp.arange(len(forest.nodes.left)) < end
+    return forest._replace(nodes=forest.nodes._replace(value=forest.nodes.value * used[:, None]))

@@ -1,0 +1,144 @@
+"""Binding a `Loss` to the rows of a `Data`, which is where mistakes in it are found."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxboost.data.dataset import Data
+from jaxboost.data.padding import pad_rows
+from jaxboost.losses.loss import Loss
+from jaxboost.pytrees import as_real, real_dtype
+from jaxboost.step.calling import (
+    choose_dtypes,
+    named_arguments,
+    require_scalar,
+    shapes,
+    trace_explained,
+)
+from jaxboost.step.objective import Batch, Objective
+from jaxboost.step.tracing import Traced, depends_on_first_argument, trace
+
+_VECTOR_CURES = {
+    "row": "It sees one row: sum over outputs with .sum(), and give jb.Loss(fn, n_outputs=K) if "
+    "pred should be a vector.",
+    "group": "Reduce over the group, as in jnp.where(mask, terms, 0).sum().",
+    "all": "Reduce over the rows with .mean().",
+}
+
+
+def bind(loss: Loss, data: Data, n_outputs: int | None, size: int, params: Any = None) -> Objective:
+    """`size` is the number of rows with padding, and `params` are the loss's own parameters."""
+    n, scope = len(data), loss.scope
+    weight = np.ones(n, real_dtype()) if data.weight is None else as_real(data.weight)
+    names = loss_arguments(loss, data, params)
+    if scope != "row" and data.weight is not None and "weight" not in names:
+        raise ValueError(
+            f"weight was given, but a loss with scope={scope!r} must apply it itself. Add a "
+            "`weight` argument to the function, or drop the weights."
+        )
+    if scope == "group" and data.group is None:
+        raise ValueError("A loss with scope='group' needs group=, one id for each row.")
+    given = data.extras | {"weight": weight}
+    arrays = {"y": data.y} | {name: given[name] for name in names if name != "params"}
+
+    def make_batch(inputs: dict[str, Any], rows: Any = None) -> Batch:
+        drop = int(scope != "all")
+        pred_rows = () if scope == "row" else (n,) if scope == "all" else rows.shape[1:]
+        pred = jax.ShapeDtypeStruct((n_outputs or 1, *pred_rows), real_dtype())
+
+        def attempt(fn: Callable[..., Any], inputs: dict[str, Any]) -> Traced:
+            call = _adapt(fn, loss, data, n_outputs, params)
+            return trace_explained("loss", call, pred, shapes(inputs, drop), shapes(params))
+
+        inputs, fn = choose_dtypes(inputs, lambda inputs: attempt(loss.fn, inputs))
+        require_scalar(fn, "loss", _VECTOR_CURES[scope])
+        arguments = pred, shapes(inputs, drop), shapes(params)
+        curvature = fn if loss.curvature is None else attempt(loss.curvature, inputs)
+        return Batch(
+            _with_gradient(fn, *arguments), _with_hessian(curvature, *arguments), inputs, rows
+        )
+
+    if scope == "group":
+        batches = [
+            make_batch(jax.tree.map(lambda a, rows=rows: a[rows], arrays) | {"mask": mask}, rows)
+            for rows, mask in size_classes(data.group)
+        ]
+    else:
+        batches = [make_batch(arrays)]
+    if scope == "row":
+        inputs = jax.tree.map(lambda a: pad_rows(a, size), batches[0].inputs)
+        batches = [batches[0]._replace(inputs=inputs)]
+    whole_size = n if scope == "all" else None
+    return Objective(tuple(batches), pad_rows(weight, size, 0), None, params, scope, whole_size)
+
+
+def loss_arguments(loss: Loss, data: Data, params: Any, fn: Any = None) -> list[str]:
+    special = ["weight"] * (loss.scope != "row") + ["params"] * (params is not None)
+    return named_arguments(fn or loss.fn, 2 + (loss.scope == "group"), data.extras, special, "loss")
+
+
+def _adapt(
+    fn: Callable[..., Any], loss: Loss, data: Data, n_outputs: int | None, params: Any
+) -> Any:
+    """From the form that `Batch` describes to the user's."""
+    names = loss_arguments(loss, data, params, fn)
+
+    def call(pred: Any, inputs: dict[str, Any], params: Any) -> Any:
+        given = inputs | {"params": params}
+        mask = [inputs["mask"]] if loss.scope == "group" else []
+        value = fn(
+            pred.T if n_outputs else pred[0], inputs["y"], *mask, **{k: given[k] for k in names}
+        )
+        if (
+            isinstance(value, jax.Array | np.ndarray | np.generic | float | int)
+            and np.size(value) == 1
+        ):
+            return jnp.asarray(value, pred.dtype).reshape(())
+        return value
+
+    return call
+
+
+def _with_gradient(fn: Traced, pred: Any, inputs: Any, params: Any) -> Traced:
+    def change(direction: Any, pred: Any, constants: Any, *rest: Any) -> Any:
+        return jax.vjp(lambda p: Traced(constants, fn.program)(p, *rest), pred)[1](direction)
+
+    if not depends_on_first_argument(fn):
+        raise ValueError(
+            "The loss ignores its first argument, so there is nothing to learn. "
+            "It is called as loss(pred, y): use pred."
+        )
+    derivative = trace(change, fn.program.results, pred, shapes(fn.constants), inputs, params)
+    if not depends_on_first_argument(derivative):
+        raise ValueError(
+            "The loss has no gradient: pred reaches it only through comparisons, rounding or "
+            "stop_gradient. Train on a continuous stand-in, and pass this one as eval_metric=."
+        )
+    return fn.keyed_on(derivative)
+
+
+def _with_hessian(fn: Traced, pred: Any, inputs: Any, params: Any) -> Traced | None:
+    def second(pred: Any, constants: Any, *rest: Any) -> Any:
+        return jax.jvp(
+            jax.grad(lambda p: Traced(constants, fn.program)(p, *rest)), (pred,), (pred,)
+        )
+
+    try:
+        return fn.keyed_on(trace(second, pred, shapes(fn.constants), inputs, params))
+    except (NotImplementedError, TypeError, ValueError):  # each is how some operation refuses
+        return None
+
+
+def size_classes(group: Any) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For groups within a factor of two in size: their rows, padded with the last, and the mask."""
+    order, sizes = np.argsort(group, kind="stable").astype(np.int32), np.bincount(group)
+    starts, classes = np.cumsum(sizes) - sizes, np.ceil(np.log2(np.maximum(sizes, 4)))
+    batches = []
+    for size_class in np.unique(classes):
+        size, start = sizes[classes == size_class, None], starts[classes == size_class, None]
+        place = np.arange(size.max())
+        batches.append((order[start + np.minimum(place, size - 1)], place < size))
+    return batches

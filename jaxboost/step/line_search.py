@@ -1,0 +1,109 @@
+"""Finding where slopes cross zero, for many lines at once and at any scale."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxboost.kernels.gain import ratio
+
+_FARTHEST = 1e30
+
+
+class Crossing(NamedTuple):
+    """`distance` is near the crossing, and `first_slope` is the slope at the first trial."""
+
+    distance: Float[Array, " lines"]
+    first_slope: Float[Array, " lines"]
+
+
+class _Bracket(NamedTuple):
+    trial: Array
+    low: Array  # the slope is negative here
+    low_slope: Array
+    high: Array  # and here it is not, or is not a number
+    high_slope: Array
+    done: Array
+    best: Array
+    first_slope: Array
+    count: Array
+
+
+def find_crossing(
+    slope: Callable[[Float[Array, " lines"]], Float[Array, " lines"]],
+    initial_slope: Float[Array, " lines"],
+    guess: Float[Array, " lines"],
+    *,
+    flat: Any,
+    tolerance: float,
+    max_trials: int,
+    resolution: Any = 0.0,
+    accept_guess: Callable[[Array], Bool[Array, " lines"]] | None = None,
+) -> Crossing:
+    """Search from zero, where each slope is `initial_slope`; one that is not negative stays there.
+
+    A line is done at a slope within `flat` of zero, or once its bracket is narrower than
+    `resolution` plus `tolerance` times its length. `accept_guess` sees the slopes at `guess`.
+    """
+
+    def advance(b: _Bracket) -> _Bracket:
+        t, s = b.trial, slope(b.trial)
+        short, first = s < 0, b.count == 0
+        low, low_slope = jnp.where(short, t, b.low), jnp.where(short, s, b.low_slope)
+        high, high_slope = jnp.where(short, b.high, t), jnp.where(short, b.high_slope, s)
+        accepted = jnp.abs(s) <= flat
+        if accept_guess is not None:
+            accepted |= first & accept_guess(s)
+        secant = low + (high - low) * ratio(-low_slope, high_slope - low_slope)
+        closed = (high < jnp.inf) & (high - low <= tolerance * high + resolution)
+        inside = jnp.where((high <= 4 * low) & jnp.isfinite(secant), secant, low)
+        best = jnp.where(b.done, b.best, jnp.where(accepted, t, inside))
+
+        # Until there is a bracket, trust the secant from zero if the slope has moved most of the
+        # way; otherwise take ever longer strides.
+        stride = 2.0 ** jnp.minimum(2 + b.count**2 // 2, 16).astype(t.dtype)
+        from_zero = t * ratio(-initial_slope, s - initial_slope)
+        near = (jnp.abs(s) < 0.5 * jnp.abs(initial_slope)) & first
+        outside = jnp.where(near, from_zero, jnp.where(short, t * stride, t / stride))
+        margin = 0.02 * (high - low)
+        middle = jnp.sqrt(low) * jnp.sqrt(high)
+        use_secant = (high <= 4 * low) & jnp.isfinite(secant) & (b.count % 3 != 2)
+        within = jnp.where(use_secant, jnp.clip(secant, low + margin, high - margin), middle)
+        trial = jnp.where((low > 0) & (high < jnp.inf), within, outside)
+        done = b.done | accepted | closed | (low > _FARTHEST)
+        first_slope = jnp.where(first, s, b.first_slope)
+        trial = jnp.where(done, best, trial)
+        return _Bracket(
+            trial, low, low_slope, high, high_slope, done, best, first_slope, b.count + 1
+        )
+
+    zero, idle = jnp.zeros_like(guess), ~(initial_slope < -flat)
+    start = _Bracket(
+        jnp.where(idle, 0, guess),
+        zero,
+        initial_slope,
+        zero + jnp.inf,
+        zero,
+        idle,
+        zero,
+        zero,
+        jnp.int32(0),
+    )
+    end = lax.while_loop(lambda b: ~b.done.all() & (b.count < max_trials), advance, start)
+    return Crossing(end.best, end.first_slope)
+
+
+def slopes_along(
+    terms: Float[Array, " #n"],
+    gradient: Float[Array, "k n"],
+    direction: Array,
+    was_finite: Any = True,
+) -> Float[Array, "k n"]:
+    """Each entry's slope. A row that a move has taken out of the loss's domain has gone too far."""
+    slopes = gradient * direction
+    slopes = jnp.where(jnp.isnan(slopes), 0, slopes)
+    return jnp.where(
+        jnp.isfinite(terms) | (direction == 0), slopes, jnp.where(was_finite, jnp.inf, 0)
+    )

@@ -1,0 +1,102 @@
+"""A loss bound to its rows. Scores are `(outputs, rows)`, so that XLA vectorises along the rows."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.tree_util import register_dataclass
+from jaxtyping import Array, Float
+
+from jaxboost.pytrees import static
+from jaxboost.step.tracing import Traced
+
+# The usual stable formulas, built from abs and max, differentiate wrongly at exactly zero.
+_OFF_ZERO = 1e-15
+
+
+class Batch(NamedTuple):
+    """Calls of the loss that have one shape: the rows, the groups of one size class, or the set.
+
+    Attributes:
+        fn: `fn(pred, inputs, params)` for one call, with `pred` as `(outputs, ...)`.
+        curvature: The function whose Hessian is used, or None if JAX has none for it.
+        inputs: `y` and what else the loss names, with a leading axis of calls.
+        rows: For groups, the row in each place.
+    """
+
+    fn: Traced
+    curvature: Traced | None
+    inputs: dict[str, Any]
+    rows: Any = None
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Objective:
+    """The weighted loss of a set of rows as a function of their scores.
+
+    Attributes:
+        weight: `(rows,)`, zero in padding.
+        identity: `(rows,)` uint32 that seeds each row's random numbers.
+        params: The loss's own parameters.
+        whole_size: With `scope="all"`, the number of rows before padding.
+    """
+
+    batches: tuple[Batch, ...]
+    weight: Any
+    identity: Any
+    params: Any
+    scope: str = static()
+    whole_size: int | None = static()
+
+    @property
+    def coupled(self) -> bool:
+        return self.scope != "row"
+
+    @property
+    def has_hessian(self) -> bool:
+        return all(batch.curvature is not None for batch in self.batches)
+
+    def terms(self, scores: Float[Array, "k n"], curvature: bool = False) -> Float[Array, " calls"]:
+        """The loss of each row, of each group, or of the whole set."""
+        return jnp.concatenate([self._terms(batch, scores, curvature) for batch in self.batches])
+
+    def _terms(self, batch: Batch, scores: Array, curvature: bool) -> Array:
+        fn: Any = batch.curvature if curvature else batch.fn
+        if self.scope == "all":
+            return fn(scores[:, : self.whole_size], batch.inputs, self.params)[None]
+        if self.scope == "row":
+            pred = off_zero(scores)
+        else:
+            pred = scores[:, batch.rows]
+            pred = jnp.where(batch.inputs["mask"], pred, lax.stop_gradient(pred))
+        values = jax.vmap(fn, (1, 0, None))(pred, batch.inputs, self.params)
+        return values if self.coupled else jnp.where(self.weight > 0, self.weight * values, 0)
+
+    def mean(self, scores: Float[Array, "k n"]) -> Float[Array, ""]:
+        """The value that is reported."""
+        terms = self.terms(scores)
+        return terms.mean() if self.coupled else terms.sum() / self.weight.sum()
+
+    def evaluate(
+        self, scores: Float[Array, "k n"]
+    ) -> tuple[Float[Array, " #n"], Float[Array, "k n"]]:
+        """Each row's loss, or their total if rows are coupled; and the gradient, as it comes."""
+
+        def total(scores: Array) -> tuple[Array, Array]:
+            terms = self.terms(scores)
+            return terms.sum(), terms
+
+        gradient, terms = jax.grad(total, has_aux=True)(scores)
+        return terms.sum(keepdims=True) if self.coupled else terms, gradient
+
+
+def off_zero(scores: Array) -> Array:
+    return scores + jnp.where(scores == 0, _OFF_ZERO, 0).astype(scores.dtype)
+
+
+def finite_or_zero(values: Array) -> Array:
+    """A saturated row often has a derivative of 0 × inf. It should simply stop pulling."""
+    return jnp.where(jnp.isfinite(values), values, 0)

@@ -1,0 +1,91 @@
+"""One tree's structure while it is in training, in bins and padded."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxboost.config import Params
+from jaxboost.data import wide
+from jaxboost.data.bins import Bins, Layout
+from jaxboost.kernels.forest import Forest, Nodes
+from jaxboost.kernels.interface import Sizes, Splits
+from jaxboost.kernels.xla.lookup import bisect
+
+_WINDOW = 64
+_WINDOW_CELLS = 1 << 24
+
+
+class Shape(NamedTuple):
+    """A tree without its leaf values.
+
+    Attributes:
+        size: The number of nodes in use.
+        left: Each node's left child, which is odd; or zero for a leaf or for padding.
+        bounds: The least and greatest value of each node.
+        splits: Each node's best split. It is in force only where `left` is not zero.
+        threshold: Each split's float64 threshold, once the tree has stopped growing.
+    """
+
+    size: Int[Array, ""]
+    left: Int[Array, " nodes"]
+    depth: Int[Array, " nodes"]
+    bounds: Float[Array, "nodes 2 k"]
+    splits: Splits
+    threshold: Any
+
+
+def leaf_wise(params: Params) -> bool:
+    """Without a limit on leaves, the order of growth changes nothing, and by level is faster."""
+    return params.grow_policy == "lossguide" and params.max_leaves > 0
+
+
+def tree_sizes(params: Params, bins: Bins, n_outputs: int) -> Sizes:
+    leaves = min(2 ** min(params.max_depth or 31, 31), params.max_leaves or 2**31, bins.n_rows)
+    pairs = min(_WINDOW, leaves // 2, _WINDOW_CELLS // (bins.n_bins * n_outputs)) // 2
+    width = 2 if leaf_wise(params) else 2 * max(1, pairs)
+    return Sizes(2 * leaves - 1, width, count_rows=params.min_child_samples is not None)
+
+
+def place_cuts(shape: Shape, layout: Layout, exact: bool) -> Shape:
+    """Put each threshold midway through the gap that the node's rows leave around it."""
+    splits = shape.splits
+    first, n_values = layout.start[splits.feature], layout.n_values[splits.feature]
+    only_missing = splits.after >= n_values
+    if exact:
+        threshold = wide.below_midpoint(
+            layout.edges[first + splits.cut], layout.edges[first + splits.after]
+        )
+        key = wide.to_key(threshold)
+        goes_left = lambda i: ~wide.less(key, wide.to_key(layout.edges[i]))  # noqa: E731
+        cut = bisect(goes_left, first + splits.cut, first + splits.after) - first - 1
+    else:
+        cut = (splits.cut + splits.after - 1) // 2
+        threshold = layout.edges[first + cut]
+    words = jnp.where(
+        only_missing[:, None], wide.widen(jnp.float32(jnp.inf)).words, threshold.words
+    )
+    cut = jnp.where(only_missing, n_values - 1, cut)
+    return shape._replace(splits=splits._replace(cut=cut), threshold=wide.Wide(words))
+
+
+def to_forest(
+    shape: Shape,
+    layout: Layout,
+    value: Float[Array, "nodes k"],
+    leaf_cover: Float[Array, "nodes k"],
+    output: Int[Array, ""],
+) -> Forest:
+    splits, inner = shape.splits, shape.left > 0
+    categorical = inner & layout.categorical[splits.feature]
+    nodes = Nodes(
+        left=shape.left,
+        feature=splits.feature * inner,
+        threshold=wide.Wide(shape.threshold.words * (inner & ~categorical)[:, None]),
+        missing_left=splits.missing_left & inner,
+        level_set=jnp.where(categorical, jnp.arange(len(inner), dtype=jnp.int32), -1),
+        value=jnp.where(inner[:, None], 0, value),
+        gain=jnp.where(inner, splits.gain, 0),
+        cover=jnp.where(inner, splits.sums[:, :, 1].sum(axis=(1, 2)), leaf_cover.sum(axis=1)),
+    )
+    return Forest(nodes, jnp.zeros(1, jnp.int32), shape.size[None], output[None], splits.levels)
