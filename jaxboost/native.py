@@ -12,10 +12,12 @@ import numpy as np
 # Indexing with an unsigned number spares Numba's check for a negative one.
 U: Any = np.uint64
 
+_COMPILED = ("native.py", "kernels/*.py", "kernels/cpu/*.py", "data/bins.py", "data/matrix.py")
+
 
 def _digest_sources() -> str:
     root = Path(__file__).parent
-    paths = sorted([*root.glob("kernels/**/*.py"), *root.glob("data/*.py"), Path(__file__)])
+    paths = sorted(path for pattern in _COMPILED for path in root.glob(pattern))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
 
 

@@ -1,8 +1,9 @@
 """Running Numba tasks on XLA's own buffers, from inside a compiled program.
 
 This is the only file that knows XLA's call frame (`xla/ffi/api/c_api.h`, shipped in jaxlib) and
-Numba's threading layer. One handler serves every task: its first operand holds the task's address
-and thread count. No Python runs in a call.
+Numba's threading layer. One handler serves every task: its first operand holds the task's key
+and thread count. No Python runs in a call, and no address is compiled in, so JAX's persistent
+compilation cache works.
 """
 
 import ctypes
@@ -15,7 +16,7 @@ from typing import Any
 import jax
 import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
@@ -25,6 +26,11 @@ from jaxboost.native import SOURCES, read_only
 
 _TARGET = "jaxboost_task"
 _WORD = ir.IntType(64)
+
+# A hash table from a task's key to its address.
+_SLOTS = 4096
+_TABLE, _TABLE_SYMBOL = np.zeros((_SLOTS, 2), np.int64), "jaxboost_tasks"
+_COMPILING = threading.Lock()
 
 # Positions, in 8-byte words, of the fields that are read.
 _FRAME_EXTENSION, _FRAME_API, _FRAME_OPERANDS, _FRAME_RESULTS = 1, 2, 9, 14
@@ -49,13 +55,14 @@ def run(task: Any, threads: int, reads: tuple, updates: tuple = (), writes: tupl
     Arguments are arrays or named tuples of them. A task sees a `Wide` as a 64-bit array, and a
     0-d array that it reads as a scalar. Returns the new `updates` followed by the `writes`.
     """
-    _register_handler()
     results = (*updates, *writes)
     signature = [numba.typeof(_example(a, writable=False)) for a in reads]
     signature += [numba.typeof(_example(a, writable=True)) for a in results]
     n_reads, updated = len(jax.tree.leaves(reads)), jax.tree.leaves(updates)
-    address = _compile(task, tuple(signature), n_reads).address
-    header = np.array([address, threads], np.uint64).view(np.uint32)
+    with _COMPILING:
+        _register_handler()
+        key, _ = _compile(task, tuple(signature), n_reads)
+    header = np.array([key, threads], np.uint64).view(np.uint32)
     shapes, structure = jax.tree.flatten(results)
     call = jax.ffi.ffi_call(
         _TARGET,
@@ -127,13 +134,27 @@ def _task_template(frame: int, thread: int, threads: int) -> None:
 
 
 @functools.cache
-def _compile(task: Any, signature: tuple, n_reads: int) -> Any:
+def _compile(task: Any, signature: tuple, n_reads: int) -> tuple[int, Any]:
+    """The task's key, and the code that must stay alive while the table lists it."""
     # The template gets its task through globals, because Numba cannot cache a closure over one.
     names = {"__name__": __name__, "task": task, "unpack": _unpacker(signature, n_reads)}
     fn = FunctionType(_task_template.__code__, names)
-    digest = hashlib.sha256(f"{SOURCES}{task.__module__}{signature}".encode()).hexdigest()[:12]
+    name = f"{SOURCES}{task.__module__}{task.__name__}{signature}"
+    digest = hashlib.sha256(name.encode()).hexdigest()[:15]
     fn.__qualname__ = f"{task.__name__}_{digest}"
-    return numba.cfunc("void(int64, int64, int64)", cache=True, error_model="numpy")(fn)
+    compiled = numba.cfunc("void(int64, int64, int64)", cache=True, error_model="numpy")(fn)
+    key = int(digest, 16)
+    slot = next(i % _SLOTS for i in range(key, key + _SLOTS) if not _TABLE[i % _SLOTS, 0])
+    _TABLE[slot] = key, compiled.address
+    return key, compiled
+
+
+@intrinsic
+def _table(_: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return ir.GlobalVariable(builder.module, _WORD, _TABLE_SYMBOL)
+
+    return types.CPointer(types.int64)(), emit
 
 
 @intrinsic
@@ -169,7 +190,10 @@ def _handle(frame: int) -> int:
         metadata[_METADATA_TRAITS] = 0
         return 0
     header = _words(_words(_words(fields[_FRAME_OPERANDS])[0])[_BUFFER_DATA])
-    address, threads = header[0], header[1]
+    table, slot, threads = _table(), header[0] % _SLOTS, header[1]
+    while table[2 * slot] != header[0]:
+        slot = (slot + 1) % _SLOTS
+    address = table[2 * slot + 1]
     if threads == 1:
         _call(address, frame, 0, 1)
     else:
@@ -187,6 +211,7 @@ _handle.__qualname__ += f"_{SOURCES}"
 def _register_handler() -> Any:
     """Returns what must stay alive for as long as XLA may call the handler."""
     numba.get_num_threads()  # loads the threading layer, whose symbols the handler needs
+    binding.add_symbol(_TABLE_SYMBOL, _TABLE.ctypes.data)
     compiled = numba.cfunc("int64(int64)", cache=True)(_handle)
     handler = compiled.ctypes
     if numba.threading_layer() == "workqueue":  # it aborts the process if two threads enter it
