@@ -1,4 +1,4 @@
-"""The model file: a NumPy `.npz` archive of plain arrays, with one of JSON text. It holds no code."""
+"""The model file: a NumPy `.npz` archive of plain arrays, one of them JSON text. It has no code."""
 
 import json
 import os
@@ -14,6 +14,7 @@ from jaxboost.data.schema import Schema
 from jaxboost.data.wide import Wide
 from jaxboost.kernels.forest import Forest, Nodes, compact
 from jaxboost.losses.links import LINKS
+from jaxboost.model.linear import Linear
 from jaxboost.model.spec import Spec, UnsavedLink
 from jaxboost.model.validation import require, validate
 from jaxboost.pytrees import is_traced
@@ -29,9 +30,10 @@ def write(
     history: dict[str, dict[str, Any]],
     loss_params: Any,
     spec: Spec,
+    linear: Linear | None,
     **_: Any,
 ) -> None:
-    if is_traced(forest) or forest.root.ndim != 1:
+    if is_traced((forest, linear)) or forest.root.ndim != 1:
         raise ValueError("Save one model at a time, outside jax.jit, jax.vmap and jax.grad.")
     forest, extra = compact(forest), []
     metadata = {
@@ -43,12 +45,15 @@ def write(
         "offset": spec.offset,
         "needs_margin": spec.needs_margin,
         "trees_per_round": spec.trees_per_round,
+        "linear_rounds": None if linear is None else linear.n_rounds,
         "best_iteration": int(best_iteration),
         "history": _write_tree(history, extra),
         "loss_params": _write_tree(loss_params, extra),
     }
     arrays = {**forest.nodes._asdict(), **forest._asdict(), "intercept": intercept}
     arrays |= {f"array_{i}": array for i, array in enumerate(extra)}
+    if linear is not None:
+        arrays |= {"coef": linear.coef, "centre": linear.centre}
     arrays["metadata"] = np.frombuffer(json.dumps(metadata).encode(), np.uint8)
     del arrays["nodes"]
 
@@ -126,7 +131,9 @@ def _read_model(
     nodes = Nodes(*(arrays[name] for name in Nodes._fields))
     forest = Forest(nodes, *(arrays[name] for name in Forest._fields[1:]))
     history = _read_tree(metadata["history"], arrays)
-    validate(forest, arrays["intercept"], metadata["best_iteration"], history, spec)
+    rounds = metadata["linear_rounds"]
+    linear = None if rounds is None else Linear(arrays["coef"], arrays["centre"], rounds)
+    validate(forest, arrays["intercept"], metadata["best_iteration"], history, spec, linear)
     return {
         "forest": forest._replace(nodes=nodes._replace(threshold=Wide.of(nodes.threshold))),
         "intercept": arrays["intercept"],
@@ -134,6 +141,7 @@ def _read_model(
         "history": history,
         "loss_params": _read_tree(metadata["loss_params"], arrays),
         "spec": spec,
+        "linear": linear,
     }
 
 

@@ -16,6 +16,7 @@ from jaxboost.kernels import choose_kernels, linear_maps
 from jaxboost.kernels.cpu.traversal import host_forest, walk_on_host
 from jaxboost.kernels.forest import Forest
 from jaxboost.model import files
+from jaxboost.model.linear import Linear
 from jaxboost.model.linking import apply_link, apply_link_on_host
 from jaxboost.model.spec import Spec, UnsavedLink, margin_rows
 from jaxboost.native import thread_count
@@ -27,7 +28,7 @@ _predict = jax.jit(linear_maps.predict, static_argnums=(0, 3))
 @register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """Boosted trees: an immutable pytree, made by `fit` or `load`.
+    """Boosted trees, or a linear model: an immutable pytree, made by `fit` or `load`.
 
     Attributes:
         forest: Every tree that was grown.
@@ -35,6 +36,7 @@ class Model:
         best_iteration: The last round that predictions use, counted from 0.
         history: `history[set][name]` has the value after each round.
         loss_params: The loss's own parameters, as learned.
+        linear: None, unless `booster="gblinear"`. Then `forest` is empty.
     """
 
     forest: Forest
@@ -43,16 +45,28 @@ class Model:
     history: dict[str, dict[str, Any]]
     loss_params: Any
     spec: Spec = static()
+    linear: Linear | None = None
 
     @property
     def base_score(self) -> Any:
-        """The raw score that the trees add to."""
+        """The raw score that the trees, or `X @ coef.T`, add to."""
         score = self.intercept + np.array(self.spec.offset)
+        if self.linear is not None:
+            score = score + self.linear.at_origin()
         return score if self.spec.n_outputs else score[..., 0][()]
+
+    @property
+    def coef(self) -> Any:
+        """The linear booster's coefficients: `(features,)`, or `(outputs, features)`."""
+        if self.linear is None:
+            raise AttributeError("This model has trees. Only booster='gblinear' gives a coef.")
+        return self.linear.coef if self.spec.n_outputs else self.linear.coef[..., 0, :]
 
     @property
     def n_rounds(self) -> int:
         """The rounds that were trained, which early stopping leaves above `best_iteration + 1`."""
+        if self.linear is not None:
+            return self.linear.n_rounds
         return self.forest.root.shape[-1] // self.spec.trees_per_round
 
     def predict(
@@ -91,7 +105,10 @@ class Model:
             )
         features, k = data.aligned(spec.schema), len(spec.offset)
         matrix, n_trees = as_matrix(features, spec.schema.missing), self._count_trees(n_rounds)
-        if self._runs_on_host(features):
+        on_host = self._runs_on_host(features)
+        if self.linear is not None:
+            scores = self.linear.scores(features)
+        elif on_host:
             scores = np.empty((k, count_rows(matrix)))
             self._walk(matrix, n_trees, scores, np.empty((0, 0), np.int32))
         elif len(self.forest.root):
@@ -106,6 +123,7 @@ class Model:
 
     def apply(self, X: Any, *, n_rounds: int | None = None) -> Any:
         """The leaf that each row reaches in each tree: `(n, trees)` node numbers."""
+        self.require_trees("apply")
         data, spec = as_data(X), self.spec
         features, n_trees = data.aligned(spec.schema), self._count_trees(n_rounds)
         matrix = as_matrix(features, spec.schema.missing)
@@ -124,9 +142,18 @@ class Model:
         """Write one file that holds no code. An earlier one stays intact if this fails."""
         files.write(path, **vars(self))
 
+    def require_trees(self, use: str) -> None:
+        """Refuse a use that makes no sense for the linear booster."""
+        if self.linear is not None:
+            raise ValueError(
+                f"{use} needs trees, and booster='gblinear' keeps only one set of coefficients, "
+                "model.coef."
+            )
+
     def _count_trees(self, n_rounds: int | None) -> Any:
         if n_rounds is None:
             return (self.best_iteration + 1) * self.spec.trees_per_round
+        self.require_trees("n_rounds")
         if not isinstance(n_rounds, int | np.integer) or not 0 <= n_rounds <= self.n_rounds:
             raise ValueError(
                 f"n_rounds must be an integer from 0 to {self.n_rounds}, not {n_rounds!r}."
@@ -136,8 +163,9 @@ class Model:
     def _runs_on_host(self, features: Any) -> bool:
         if self.forest.root.ndim != 1:
             raise ValueError(
-                "This is a batch of models from jax.vmap. Use jax.vmap(lambda m: m.predict(X))(models), "
-                "or take one out with jax.tree.map(lambda a: a[i], models)."
+                "This is a batch of models from jax.vmap. Use "
+                "jax.vmap(lambda m: m.predict(X))(models), or take one out with "
+                "jax.tree.map(lambda a: a[i], models)."
             )
         if self._is_traced or isinstance(features, jax.core.Tracer):
             return False
@@ -160,6 +188,8 @@ class Model:
     def __repr__(self) -> str:
         spec = self.spec
         parts = [f"{self.n_rounds} rounds", f"{spec.schema.n_features} features"]
+        if self.linear is not None:
+            parts.insert(0, "linear")
         if spec.n_outputs:
             parts.append(f"{spec.n_outputs} outputs")
         if isinstance(self.best_iteration, int) and self.best_iteration >= 0:

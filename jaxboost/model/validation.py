@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxboost.kernels.forest import Forest
+from jaxboost.model.linear import Linear
 from jaxboost.model.spec import Spec
 
 
@@ -17,7 +18,14 @@ def _is_count(value: Any, least: int) -> bool:
     return type(value) is int and value >= least
 
 
-def validate(forest: Forest, intercept: Any, best_iteration: Any, history: Any, spec: Spec) -> None:
+def validate(
+    forest: Forest,
+    intercept: Any,
+    best_iteration: Any,
+    history: Any,
+    spec: Spec,
+    linear: Linear | None = None,
+) -> None:
     """`forest` is compact and in NumPy, with its thresholds as float64."""
     require(
         spec.n_outputs is None or _is_count(spec.n_outputs, 1), "its number of outputs is wrong"
@@ -30,6 +38,10 @@ def validate(forest: Forest, intercept: Any, best_iteration: Any, history: Any, 
     require(_is_count(spec.trees_per_round, 1), "its trees per round are wrong")
     n_rounds, extra_trees = divmod(len(forest.root), spec.trees_per_round)
     require(extra_trees == 0, "its last round is incomplete")
+    if linear is not None:
+        require(n_rounds == 0, "it has both trees and coefficients")
+        _validate_linear(linear, k, spec.schema.n_features)
+        n_rounds = linear.n_rounds
     require(
         _is_count(best_iteration, -1) and best_iteration < n_rounds,
         "its best round is out of range",
@@ -39,6 +51,15 @@ def validate(forest: Forest, intercept: Any, best_iteration: Any, history: Any, 
         require(
             "loss" in values and set(shapes) == {(n_rounds,)}, "its history has the wrong length"
         )
+
+
+def _validate_linear(linear: Linear, n_outputs: int, n_features: int) -> None:
+    require(_is_count(linear.n_rounds, 0), "its number of rounds is wrong")
+    for name, shape in {"coef": (n_outputs, n_features), "centre": (n_features,)}.items():
+        array = getattr(linear, name)
+        fits = array.dtype in (np.float32, np.float64) and array.shape == shape
+        require(fits, f"its array {name!r} has the wrong type or shape")
+        require(np.isfinite(array), f"its array {name!r} is not finite")
 
 
 def _validate_arrays(forest: Forest) -> None:
