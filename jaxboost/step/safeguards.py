@@ -4,8 +4,10 @@ The *reach* is the loss's own unit of length: move every row downhill by that di
 slope halves. Curvature is floored so that no step exceeds a fixed number of reaches.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -19,6 +21,7 @@ REACHES_PER_STEP = 16.0
 _OUTPUTS_MOVED_APART = 16
 _PERIOD = 16
 _LINEAR = 1e-3
+_SAMPLE_ROWS = 8192
 
 
 class Safeguards(NamedTuple):
@@ -50,6 +53,16 @@ def output_blocks(n_outputs: int) -> Bool[np.ndarray, "blocks k"]:
     return np.ones((1, n_outputs), bool)
 
 
+def _sample(objective: Objective, *arrays: Float[Array, "k n"]) -> tuple[Any, ...]:
+    """One row from each of equal runs. A length needs no more, and then costs next to nothing."""
+    bounds = np.arange(_SAMPLE_ROWS + 1) * len(objective.weight) // _SAMPLE_ROWS
+    rows = np.random.default_rng(0).integers(bounds[:-1], bounds[1:], dtype=np.int32)
+    (batch,) = objective.batches
+    batch = batch._replace(inputs=jax.tree.map(lambda a: a[rows], batch.inputs))
+    few = replace(objective, batches=(batch,), weight=objective.weight[rows])
+    return few, *(a[:, rows] for a in arrays)
+
+
 def measure(
     objective: Objective,
     scores: Float[Array, "k n"],
@@ -57,6 +70,8 @@ def measure(
     h: Float[Array, "k n"],
     last: Safeguards,
 ) -> Safeguards:
+    if not objective.coupled and len(objective.weight) > 2 * _SAMPLE_ROWS:
+        objective, scores, g, h = _sample(objective, scores, g, h)
     downhill, half = -jnp.sign(g), jnp.abs(g).sum(axis=1) / 2
 
     def measure_block(moved: Array) -> tuple[Array, Array]:
@@ -88,8 +103,8 @@ def measure(
 def safe_curvature(
     g: Float[Array, "k n"], h: Float[Array, "k n"], guards: Safeguards
 ) -> Float[Array, "k n"]:
-    per_slope = jnp.where(guards.quadratic, 0, 1 / (REACHES_PER_STEP * guards.reach))
-    return jnp.maximum(h, jnp.abs(g) * per_slope[:, None])
+    floor = jnp.abs(g) * (1 / (REACHES_PER_STEP * guards.reach))[:, None]
+    return jnp.where(guards.quadratic[:, None] & (h > 0), h, jnp.maximum(h, floor))
 
 
 def constant_curvature(

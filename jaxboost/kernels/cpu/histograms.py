@@ -22,7 +22,7 @@ from jaxboost.native import U, inline, kernel, share
 # Where a node's histogram comes from. A listed node has none: the search visits its rows.
 LISTED, BUILT, SUBTRACTED = range(3)
 
-_BLOCK = 512
+_BLOCK_BYTES = 1 << 18  # of rows, which stay in the second-level cache from group to group
 
 
 @inline
@@ -148,8 +148,9 @@ def _add_dense(columns: Columns, rows: Any, packed: Packed, scratch: Any) -> Non
     codes = columns.by_row.reshape(n * n_columns)
     n_words, width = word_layout(len(packed.unit), packed.narrow[0])
     n_groups = -(-n_columns // (GROUP if width < 4 else GROUP // 2))
-    for at in range(0, len(rows), _BLOCK):
-        block = rows[at : at + _BLOCK]
+    size = max(256, _BLOCK_BYTES // (128 + n_columns))
+    for at in range(0, len(rows), size):
+        block = rows[at : at + size]
         for word in range(0, n_words, width):
             target = scratch[word_offset(word, columns.start[-1]) :]
             words = packed.words[word_offset(word, n) :]

@@ -84,18 +84,21 @@ def scan_feature(
     if categorical:
         bins = scratch.bins[2, : _order_levels(cells, bins, node, rules, scratch)]
         handicap = rules.level_cost * max(0, len(bins) - 2)
-    for lane in range(n_lanes):
-        prefix, lane_cells, running = scratch.prefix[lane], cells[lane:], 0
+    for lane in range(0, n_lanes, 2):
+        even, odd, even_sum, odd_sum = scratch.prefix[lane], scratch.prefix[lane + 1], 0, 0
         for j in range(len(bins)):
-            running += lane_cells[U(bins[U(j)] * n_lanes)]
-            prefix[U(j)] = running
+            cell = bins[U(j)] * n_lanes + lane
+            even_sum, odd_sum = even_sum + cells[U(cell)], odd_sum + cells[U(cell + 1)]
+            even[U(j)], odd[U(j)] = even_sum, odd_sum
 
     any_missing = not _is_empty(missing, 0, n_lanes)
     for missing_left in range(1 + any_missing):
         scores = scratch.scores[: len(bins)]
         _score_cuts(feature, missing_left, node, rules, scratch, scores)
-        to_beat, winner = best.score[0] + handicap, -1
-        for j in range(len(scores)):
+        to_beat, winner, contenders = best.score[0] + handicap, -1, 0
+        for j in range(len(scores)):  # this vectorises, and most features stop at it
+            contenders += scores[U(j)] > to_beat
+        for j in range(len(scores) if contenders else 0):
             if scores[U(j)] > to_beat:
                 to_beat, winner = scores[U(j)], j
         if winner >= 0 and not _is_allowed(winner, missing_left, node, rules, scratch):

@@ -17,7 +17,7 @@ from jaxboost.kernels.interface import Sizes
 from jaxboost.native import U, inline, kernel, share
 
 NARROW_BITS = 18
-NARROW_ROWS = 7680  # the rows that a narrow sum can take: under 2**(31 - NARROW_BITS)
+NARROW_ROWS = 8190  # the rows that a narrow sum can take: under 2**(31 - NARROW_BITS)
 
 # Columns of `Work.nodes`.
 BEGIN, END, PARENT, SLOT, LEFT = range(5)
@@ -113,19 +113,27 @@ def add_word(cells: Any, cell: int, word: int, value: int, narrow: bool) -> None
         cells[U(cell + word)] += value
 
 
+@inline
+def _largest_word(words: Any, step: int) -> int:
+    """Without their signs, floats sort as their top words do, and integer maxima vectorise."""
+    top = np.int32(0)
+    for i in range(len(words) // step):
+        top = max(top, np.int32(words[U(i * step + step - 1)] & 0x7FFFFFFF))
+    return top
+
+
 @kernel
 def measure(
     thread: int, threads: int, g: Any, h: Any, sampled: Any, peaks: Any, counts: Any
 ) -> None:
-    """Each thread's largest magnitude in each lane, and its number of sampled rows."""
+    """Each thread's power of two above all of each lane, and its number of sampled rows."""
     begin, end = share(len(sampled), thread, threads)
     for lane in range(2 * len(g)):
         values = (g[lane] if lane < len(g) else h[lane - len(g)])[begin:end]
-        # Without their signs, floats sort as their bits do, and integer maxima vectorise.
-        words, top, step = values.view(np.int32), np.int32(0), values.itemsize // 4
-        for i in range(len(values)):
-            top = max(top, np.int32(words[U(i * step + step - 1)] & 0x7FFFFFFF))
-        peaks[thread, lane] = (top >> 23) - 126 if step == 1 else (top >> 20) - 1022
+        if values.itemsize == 4:
+            peaks[thread, lane] = (_largest_word(values.view(np.int32), 1) >> 23) - 126
+        else:
+            peaks[thread, lane] = (_largest_word(values.view(np.int32), 2) >> 20) - 1022
     count = 0
     for row in range(begin, end):
         count += sampled[U(row)]
