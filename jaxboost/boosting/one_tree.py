@@ -14,7 +14,7 @@ from jaxboost.kernels.interface import Rules
 from jaxboost.kernels.linear_maps import leaf_sums
 from jaxboost.step.leaves import Leaves, diagonal_step, full_step, refine
 from jaxboost.step.safeguards import Safeguards
-from jaxboost.tree.binning import propose_bins
+from jaxboost.tree.approx import propose_bins
 from jaxboost.tree.constraints import monotone_bounds
 from jaxboost.tree.grow import Task, grow
 from jaxboost.tree.sampling import sample_rows

@@ -29,7 +29,8 @@ from jaxboost.step import diagnostics, safeguards
 from jaxboost.step.binding import bind
 from jaxboost.step.centring import choose_shift
 from jaxboost.step.noise import noise, row_identities
-from jaxboost.tree.binning import APPROX_FINE_BINS, make_bins
+from jaxboost.tree.approx import APPROX_FINE_BINS
+from jaxboost.tree.binning import make_bins
 from jaxboost.tree.constraints import read_constraints
 
 MAX_OUTPUTS = 10_000

@@ -64,7 +64,8 @@ def _read_interactions(given: Any, schema: Schema) -> np.ndarray:
     containers = list | tuple | set | np.ndarray
     if not isinstance(given, containers) or not all(isinstance(c, containers) for c in given):
         raise ValueError(
-            f"interaction_constraints must be lists of columns, such as [[0, 1], [2]], not {given!r}."
+            "interaction_constraints must be lists of columns, such as [[0, 1], [2]], "
+            f"not {given!r}."
         )
     members = np.zeros((len(given), schema.n_features), bool)
     for row, columns in zip(members, given, strict=True):

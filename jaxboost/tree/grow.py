@@ -70,13 +70,13 @@ def _grow(kernels: Kernels, task: Task) -> tuple[Shape, Int[Array, " n"]]:
             allowed=_allowed(task, growth, node, features, level_key, node_key),
         )
         work, found = kernels.search(bins, growth.work, window, task.rules)
-        table = Splits(
-            *(lax.dynamic_update_slice_in_dim(a, b, first, 0) for a, b in zip(shape.splits, found))
+        table = jax.tree.map(
+            lambda old, new: lax.dynamic_update_slice_in_dim(old, new, first, 0),
+            shape.splits,
+            found,
         )
         if leaf_wise(params):
-            node = jnp.argmax(jnp.where(shape.left > 0, 0, table.gain), keepdims=True).astype(
-                jnp.int32
-            )
+            node = lax.argmax(jnp.where(shape.left > 0, 0, table.gain), 0, jnp.int32)[None]
             found = Splits(*(part[node] for part in table))
         left = _children(task, shape, node, found, sizes)
         work = kernels.route(bins, work, node, left * (shape.depth[node] + 1 < max_depth), found)
