@@ -13,6 +13,7 @@ from jaxboost.pytrees import static
 
 _SIGN = np.uint32(1 << 31)
 _INFINITY = np.uint32(0x7FF00000)
+_UNDER_ZERO = np.uint32(0x7FEFFFFF)  # the high key of the negative normal number nearest to zero
 _BIAS_GAP = 1023 - 127
 
 
@@ -95,7 +96,9 @@ def below_midpoint(lower: Wide, upper: Wide) -> Wide:
     other_high, other_low = _halve(b)
     total = low + other_low
     exact = Key(high + other_high + (total < low), total)
-    rounded = Key(rounded.high - (rounded.low == 0), rounded.low - 1)
+    # One step under zero is -0.0, which equals it, and then come subnormals, which XLA flushes.
+    under = rounded.high - (rounded.low == 0)
+    rounded = Key(jnp.where(under == ~_SIGN, _UNDER_ZERO, under), rounded.low - 1)
     fits = ~less(rounded, a) & less(rounded, b)
     middle = Key(*(jnp.where(fits, x, y) for x, y in zip(rounded, exact, strict=True)))
     return from_key(

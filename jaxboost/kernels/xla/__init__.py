@@ -19,6 +19,8 @@ from jaxboost.kernels.xla import histograms
 from jaxboost.kernels.xla.lookup import bisect, find_entry, has_level
 from jaxboost.kernels.xla.search import best_splits
 
+_LEAF_SUM_BITS = 80  # a leaf keeps its digits beside one that is many orders heavier
+
 
 class _State(NamedTuple):
     limbs: histograms.Limbs
@@ -77,7 +79,7 @@ class XlaKernels:
     def leaf_sums(
         self, leaf: Int[Array, " n"], values: tuple[Float[Array, "k n"], ...], n_nodes: int
     ) -> tuple[Float[Array, "nodes k"], ...]:
-        limbs = histograms.cut_into_limbs(jnp.concatenate(values))
+        limbs = histograms.cut_into_limbs(jnp.concatenate(values), _LEAF_SUM_BITS)
         sums = limbs.value(jax.ops.segment_sum(limbs.digits, leaf, n_nodes))
         return tuple(jnp.split(sums, len(values), axis=1))
 

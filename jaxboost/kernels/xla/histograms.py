@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 from jaxboost.data.bins import Bins
 from jaxboost.kernels.xla.lookup import owners
 
-_PRECISION_BITS = 40  # kept below each lane's largest value
+_SUM_BITS = 60  # shared between the number of rows and each row's precision, as in an int64
 
 
 class Limbs(NamedTuple):
@@ -22,11 +22,12 @@ class Limbs(NamedTuple):
         return (sums * self.place).sum(-1)
 
 
-def cut_into_limbs(values: Float[Array, "lanes n"]) -> Limbs:
-    bits = 30 - math.ceil(math.log2(values.shape[1]))
+def cut_into_limbs(values: Float[Array, "lanes n"], sum_bits: int = _SUM_BITS) -> Limbs:
+    row_bits = math.ceil(math.log2(values.shape[1]))
+    bits = 30 - row_bits
     exponent = jnp.frexp(jnp.abs(values).max(axis=1))[1]
     rest, digits = jnp.ldexp(values.T, -exponent), []
-    for _ in range(-(-_PRECISION_BITS // bits)):
+    for _ in range(math.ceil((sum_bits - row_bits) / bits)):
         digits.append(jnp.round(rest * 2.0**bits))
         rest = rest * 2.0**bits - digits[-1]
     powers = exponent[:, None] - bits * jnp.arange(1, len(digits) + 1)

@@ -1,0 +1,251 @@
+"""The portable kernels against a naive tree, and the Numba kernels against the portable ones."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+
+import jaxboost as jb
+from jaxboost.data import wide
+from jaxboost.data.features import read_features
+from jaxboost.data.matrix import as_matrix, to_device
+from jaxboost.kernels import choose_kernels
+from jaxboost.kernels.cpu import workspace
+from jaxboost.tree.binning import make_bins
+from tests.naive import assert_same_trees, naive_tree, paths, trees
+
+RULES = {"max_depth": 4, "reg_lambda": 1.0, "min_child_weight": 1.0}
+
+
+def squared(pred, y):
+    return jnp.sum((pred - y) ** 2) / 2
+
+
+def fit(X, y, **params):
+    loss = jb.Loss(squared, n_outputs=y.shape[1] if y.ndim == 2 else None)
+    fixed = {"step": "newton", "hessian": "diagonal", "base_score": 0.0, "verbose": 0}
+    return jb.fit(loss, X, y, **{"n_estimators": 1, "learning_rate": 1.0} | fixed | RULES | params)
+
+
+def numeric(n=250, k=0, seed=0):
+    """Continuous and low-cardinality columns, some of each with missing values."""
+    rng = np.random.default_rng(seed)
+    X = np.column_stack([rng.normal(size=(n, 3)), rng.integers([2, 2, 3, 5], size=(n, 4))])
+    X[:, [1, 5]] = np.where(rng.random((n, 2)) < 0.2, np.nan, X[:, [1, 5]])
+    shape = (k,) if k else ()
+    y = np.sin(np.nan_to_num(X, nan=2.0)) @ rng.normal(size=(7, *shape))
+    return X, y + rng.normal(size=y.shape), rng.uniform(0.5, 2, n)
+
+
+def categorical(n=3000, k=0):
+    """A column of 300 levels, from common to rare, and a small one with missing values."""
+    X, y, weight = numeric(n, k)
+    rng = np.random.default_rng(1)
+    many = np.concatenate([np.arange(300), (300 * rng.random(n - 300) ** 4).astype(int)])
+    few = rng.integers(-1, 4, n)
+    table = pd.DataFrame(X[:, :2]).assign(
+        many=pd.Categorical(many * 7 % 300), few=pd.Categorical.from_codes(few, list("abcd"))
+    )
+    effects = rng.normal(size=(300, *y.shape[1:]))
+    return table, y + 2 * effects[many] + effects[few], weight
+
+
+def mostly_zero(n=1000):
+    _, noise, weight = numeric(n)
+    rng = np.random.default_rng(2)
+    X = rng.normal(size=(n, 30)) * (rng.random((n, 30)) < 0.1)
+    y = X @ rng.normal(size=30) + noise / 3
+    X[rng.random(X.shape) < 0.01] = np.nan
+    return sparse.csr_array(X), y, weight
+
+
+def naive_steps(X, y, weight, **rules):
+    g = -weight[:, None] * y.reshape(len(y), -1)
+    return naive_tree(X, g, weight[:, None] + 0 * g, **RULES | rules).reshape(y.shape)
+
+
+@pytest.mark.parametrize("kernels", ["xla", "numba"])
+@pytest.mark.parametrize(
+    ("k", "rules"),
+    [
+        (0, {}),
+        (0, {"reg_alpha": 3.0}),
+        (0, {"gamma": 8.0}),
+        (0, {"reg_lambda": 0.0, "min_child_weight": 20.0}),
+        (3, {"min_child_samples": 12}),
+    ],
+)
+def test_a_tree_is_the_exact_greedy_one(kernels, k, rules):
+    X, y, weight = numeric(k=k)
+    model = fit(X, y, weight=weight, kernels=kernels, **rules)
+    assert_allclose(model.predict(X), naive_steps(X, y, weight, **rules), atol=1e-5)
+
+
+@pytest.mark.parametrize("kernels", ["xla", "numba"])
+def test_an_outlier_does_not_round_the_other_rows_away(kernels):
+    X, y, weight = numeric()
+    y[X[:, 0].argmax()] = 1e9
+    model = fit(X, y, weight=weight, kernels=kernels, min_child_weight=0.0)
+    expected = naive_steps(X, y, weight, min_child_weight=0.0)
+    assert len(np.unique(expected)) > 5
+    assert_allclose(model.predict(X), expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("kernels", ["xla", "numba"])
+@pytest.mark.parametrize("spread", ["even", "one heavy row"])
+def test_weights_over_twelve_orders(kernels, spread):
+    X, y, weight = numeric()
+    if spread == "even":
+        weight = 10 ** np.random.default_rng(0).uniform(-6, 6, len(y))
+    else:
+        row, weight = X[:, 0].argmax(), weight * 1e-6
+        y[row], weight[row] = 0, 1e6
+        y += 5 * (y != 0)
+    rules = {"reg_lambda": 0.0, "min_child_weight": 0.0, "gamma": 1e-9 * np.median(weight)}
+    if spread == "even":  # among light rows, splits tie to more digits than a float32 has
+        rules["min_child_weight"] = 1e6
+    model = fit(X, y, weight=weight, kernels=kernels, **rules)
+    leaf = model.apply(X)[:, 0]
+    means = np.bincount(leaf, weight * y)[leaf] / np.bincount(leaf, weight)[leaf]
+    assert len(np.unique(leaf)) > 5
+    assert_allclose(model.predict(X), means, atol=1e-5)
+    errors = [weight @ (y - steps) ** 2 for steps in (means, naive_steps(X, y, weight, **rules))]
+    assert_allclose(*errors, rtol=1e-4)
+
+
+@pytest.mark.parametrize("max_bin", [16, 256, None])
+@pytest.mark.parametrize("table", [numeric, categorical, mostly_zero])
+def test_both_kernels_bin_alike(table, max_bin):
+    X, schema = read_features(table()[0])
+    fast, portable = (
+        make_bins(X, schema, max_bin, choose_kernels(name, 2), 2).cells for name in ("numba", "xla")
+    )
+    n, stored = X.shape[0], getattr(X, "nnz", 0)
+    assert_array_equal(fast.by_feature[:, :n], portable.by_feature[:, :n])
+    assert_array_equal(fast.entries[:stored], portable.entries[:stored])
+
+
+def assert_kernels_agree(X, y, weight, **params):
+    """Splits that tie may differ, so this compares what they do to the training rows."""
+    fast, portable = (
+        fit(X, y, weight=weight, n_estimators=3, learning_rate=0.5, kernels=name, **params)
+        for name in ("numba", "xla")
+    )
+    assert_array_equal(fast.forest.size, portable.forest.size)
+    assert_allclose(fast.predict(X), portable.predict(X), atol=1e-4)
+
+    matrix = to_device(
+        as_matrix(read_features(X, fast.spec.schema)[0], fast.spec.schema.missing), len(y)
+    )
+    for name in ("numba", "xla"):
+        kernels, forest = choose_kernels(name, 2), jax.device_put(fast.forest)
+        scores = jax.jit(kernels.predict, static_argnums=2)(forest, matrix, y[0].size)
+        assert_allclose(scores.T.reshape(y.shape), fast.predict(X), atol=1e-5)
+    return fast, portable
+
+
+SAMPLING = {"subsample": 0.7, "colsample_bytree": 0.9, "colsample_bynode": 0.7}
+CASES = {
+    "joined columns": (numeric(2000), {}),
+    "sampled and counted": (numeric(2000), SAMPLING | {"min_child_samples": 40}),
+    "monotone with missing": (numeric(2000), {"monotone_constraints": {1: 1, 5: -1}}),
+    "categorical": (categorical(), {"min_child_weight": 30.0}),
+    "categorical vectors": (categorical(k=5), {"min_child_weight": 150.0}),
+    "sparse": (mostly_zero(), {"max_depth": 7}),
+    "sparse approx, zero missing": (
+        mostly_zero(),
+        {"tree_method": "approx", "max_bin": 16, "missing": 0.0},
+    ),
+    "lossguide": (numeric(2000), {"grow_policy": "lossguide", "max_leaves": 20, "max_depth": 0}),
+    "exact": (numeric(2000), {"tree_method": "exact", "gamma": 15.0}),
+    "approx": (numeric(2000), {"tree_method": "approx", "max_bin": 32}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_both_kernels_grow_and_predict_alike(case):
+    rows, params = CASES[case]
+    fast, portable = assert_kernels_agree(*rows, **params)
+    assert fast.forest.size.min() > 7
+    assert_allclose(fast.forest.nodes.gain, portable.forest.nodes.gain, rtol=1e-3, atol=1e-2)
+    assert_array_equal(fast.forest.nodes.left, portable.forest.nodes.left)
+
+
+def test_deep_trees_agree_even_when_the_pool_runs_out(monkeypatch):
+    X, y, weight = numeric(3000)
+    params = {"max_bin": 16, "min_child_weight": 4.0}
+    fast, _ = assert_kernels_agree(X, y, weight, max_depth=20, **params)
+    depths = [len(path) for path in paths(next(trees(fast)))]
+    assert np.bincount(depths).max() > 64
+    assert max(depths) < 20
+
+    monkeypatch.setattr(workspace, "_POOL_BYTES", 20_000)  # about four histograms
+    # Another depth limit, which no tree reaches, compiles the loop anew.
+    starved = fit(X, y, weight=weight, n_estimators=3, learning_rate=0.5, max_depth=21, **params)
+    assert_same_trees(fast, starved)
+
+
+@pytest.mark.parametrize("outlier", [0.0, 1e9])
+def test_a_large_table_loses_nothing_to_narrow_sums(outlier):
+    X, y, weight = numeric(40_000)
+    X = X.round()
+    X[0, 0], y[0] = 10, outlier
+    model = fit(X, y, weight=weight, min_child_weight=0.0)
+    expected = naive_steps(X, y, weight, min_child_weight=0.0)
+    assert_allclose(model.predict(X), expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("table", "params"),
+    [
+        (lambda: numeric(40_000), {"max_depth": 9, "subsample": 0.8}),
+        (lambda: mostly_zero(21_000), {"max_depth": 9}),
+        (lambda: categorical(21_000, 3), {"min_child_samples": 5}),
+    ],
+    ids=["dense", "sparse", "categorical vectors"],
+)
+def test_threads_do_not_change_the_model(table, params):
+    X, y, weight = table()
+    one, *others = (fit(X, y, weight=weight, n_estimators=3, n_jobs=n, **params) for n in (1, 2, 5))
+    for other in others:
+        assert_same_trees(one, other)
+        assert_array_equal(one.predict(X), other.predict(X))
+
+
+def doubles():
+    rng = np.random.default_rng(0)
+    sizes = [0, 1e-300, 1e-40, 1, 1 + 2**-52, 2**24, 2**24 + 1, 1.7e9, 3.4e38, 1e300, np.inf]
+    sizes = np.concatenate([sizes, 10 ** rng.uniform(-50, 50, 50), rng.random(50)])
+    return np.concatenate([sizes, -sizes])
+
+
+def test_keys_sort_as_float64_does():
+    x = doubles()
+    rows, columns = wide.to_key(wide.Wide.of(x[:, None])), wide.to_key(wide.Wide.of(x[None]))
+    assert_array_equal(wide.less(rows, columns), x[:, None] < x)
+    assert_array_equal(np.asarray(wide.from_key(columns))[0], x)
+    x = np.append(x, [np.nan, -np.nan])
+    assert_array_equal(wide.is_nan(wide.Wide.of(x)), np.isnan(x))
+
+
+def test_float32_converts_as_in_numpy():
+    x = doubles()
+    x = x[(x == 0) | np.isinf(x) | ((np.abs(x) > 1e-37) & (np.abs(x) < 1e38))]
+    nearest = x.astype(np.float32)
+    special = np.append(nearest, np.float32(np.nan))
+    assert_array_equal(np.asarray(wide.widen(jnp.asarray(special))), special)
+    towards_zero = np.where(np.abs(nearest) > np.abs(x), np.nextafter(nearest, 0), nearest)
+    assert_array_equal(wide.truncate(wide.Wide.of(x)), towards_zero)
+
+
+def test_a_midpoint_separates_any_two_numbers():
+    x = np.unique(doubles())
+    lower, upper = (x[index] for index in np.triu_indices(len(x), 1))
+    middle = np.asarray(jax.jit(wide.below_midpoint)(wide.Wide.of(lower), wide.Wide.of(upper)))
+    assert np.all((lower <= middle) & (middle < upper))
+    whole = np.isin(lower, (-1, 0)) & np.isin(upper, (0, 1))
+    gap = (lower[whole] + upper[whole]) / 2 - middle[whole]
+    assert np.all((gap > 0) & (gap < 1e-12))
