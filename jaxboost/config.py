@@ -30,13 +30,12 @@ def _real(text: str, test: Callable[[float], bool], off: tuple = ()) -> Range:
     """A number. The values in `off` become None, which compiles the feature out."""
 
     def convert(value: Any) -> Any:
+        _require(np.ndim(value) == 0 and not isinstance(value, bool))
         if is_traced(value):
-            _require(np.ndim(value) == 0)
             return as_real(value)
-        _require(np.ndim(value) == 0)
         if value in off:
             return None
-        _require(not isinstance(value, str | bool) and test(float(value)))
+        _require(not isinstance(value, str) and test(float(value)))
         return as_real(float(value))
 
     return Range(text, convert)
@@ -258,7 +257,7 @@ class Params:
         "auto",
         HOST,
         Range("'auto' or an integer, at least 0", _verbosity),
-        "`'auto'` shows a bar after two seconds, `n` prints every nth round, and 0 is silent.",
+        "`'auto'` shows a bar after two seconds, `n` prints each nth round and the last, 0 nothing.",
     )
 
     def tree_flatten(self) -> tuple[tuple, tuple]:

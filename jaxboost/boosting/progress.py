@@ -38,6 +38,7 @@ class Reporter:
     def __init__(self, record: Record) -> None:
         self.record, self.n_rounds, params = record, record.first_round, record.params
         self.period = 0 if params.verbose == "auto" else int(params.verbose)
+        self.unprinted: Progress | None = None
         self.bar = tqdm(
             total=params.n_estimators,
             unit="round",
@@ -50,15 +51,17 @@ class Reporter:
 
     def __exit__(self, *_: Any) -> None:
         self.bar.close()
+        if self.period:
+            self._print()
 
     def report(self, values: np.ndarray) -> bool:
         """Returns whether a callback asked to stop."""
         callbacks, first = self.record.params.callbacks, self.n_rounds
         for row in values if callbacks or self.period else ():
             progress = Progress(self.n_rounds, self._named(row), self.record)
-            self.n_rounds += 1
+            self.n_rounds, self.unprinted = self.n_rounds + 1, progress
             if self.period and progress.iteration % self.period == 0:
-                print(f"[{progress.iteration}]\t{_describe(progress.values)}")
+                self._print()
             answers = [callback(progress) for callback in callbacks]
             if any(answer is True or answer is np.True_ for answer in answers):
                 return True
@@ -67,6 +70,11 @@ class Reporter:
             self.bar.set_postfix_str(_describe(self._named(values[-1])), refresh=False)
         self.bar.update(len(values))
         return False
+
+    def _print(self) -> None:
+        if progress := self.unprinted:
+            print(f"[{progress.iteration}]\t{_describe(progress.values)}", flush=True)
+        self.unprinted = None
 
     def _named(self, values: np.ndarray) -> dict[str, dict[str, float]]:
         sets = zip(self.record.setup.labels.items(), values.tolist(), strict=True)

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from jaxboost.data.features import read_features
+from jaxboost.data.features import read_features, read_marker
 from jaxboost.data.schema import Schema
+from jaxboost.data.tables import is_missing
 from jaxboost.pytrees import is_traced
 
 _RESERVED = {
@@ -45,7 +46,7 @@ class Data:
         group: Any = None,
         missing: float | None = None,
     ) -> None:
-        self.X, self.missing = X, missing
+        self.X, self.missing = X, read_marker(missing)
         shape = getattr(X, "shape", ())
         n = self.n_rows = shape[0] if len(shape) == 2 else self.features[0].shape[0]
         self.y = None if y is None else _drop_single_column(per_row("y", y, n))
@@ -62,11 +63,7 @@ class Data:
 
     def aligned(self, schema: Schema) -> Any:
         """X as numbers, in the columns and levels of a model."""
-        if (
-            self.missing is not None
-            and self.missing == self.missing
-            and self.missing != schema.missing
-        ):
+        if self.missing not in (None, schema.missing):
             raise ValueError(
                 f"This Data has missing={self.missing}, but training had missing={schema.missing}. "
                 "Use the same marker for both."
@@ -115,11 +112,8 @@ def _to_numbers(name: str, values: Any) -> np.ndarray:
         values = values.astype(float).filled(np.nan)
     try:
         array = np.asarray(values)
-        if array.dtype == object and not any(isinstance(item, str) for item in array.flat):
-            # pandas' NA equals nothing, and is not even false.
-            array = np.array(
-                [x if (x == x) is True or (x == x) is np.True_ else None for x in array.flat], float
-            ).reshape(array.shape)
+        if array.dtype == object:
+            array = _unbox(array)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
     if array.dtype.kind in "biuf":
@@ -128,8 +122,17 @@ def _to_numbers(name: str, values: Any) -> np.ndarray:
         return array.astype(np.float32)
     example = f" such as {array.flat[0]!r}" if array.size else ""
     raise ValueError(
-        f"{name} must hold numbers, not {array.dtype} values{example}. Encode labels as 0, 1, 2, ..."
+        f"{name} must hold numbers, not {array.dtype} values{example}. "
+        "Encode labels as 0, 1, 2, ..."
     )
+
+
+def _unbox(objects: np.ndarray) -> np.ndarray:
+    """Python objects as floats, with NaN for None and its kin. Text stays, even if it is digits."""
+    if any(isinstance(item, str) for item in objects.flat):
+        return objects
+    numbers = [np.nan if is_missing(item) else float(item) for item in objects.flat]
+    return np.reshape(numbers, objects.shape)
 
 
 def _drop_single_column(values: Any) -> Any:

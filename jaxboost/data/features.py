@@ -36,7 +36,7 @@ def read_features(
         stay absent. JAX input gives a JAX array, unless it holds integers too large for float32.
         All else gives a NumPy array in C or Fortran order.
     """
-    missing = _marker(missing) if schema is None else schema.missing
+    missing = read_marker(missing) if schema is None else schema.missing
     if isinstance(X, np.ndarray | list | tuple):
         matrix = _read_array(X, missing)
     elif isinstance(X, jax.Array):
@@ -127,7 +127,8 @@ def _read_sparse(X: Any, missing: float | None) -> scipy.sparse.csr_array:
     return matrix
 
 
-def _marker(missing: Any) -> float | None:
+def read_marker(missing: Any) -> float | None:
+    """The number that marks missing cells, or None if only NaN does."""
     if missing is not None and not isinstance(missing, numbers.Real):
         raise ValueError(f"missing must be a number or None, not {missing!r}.")
     return None if missing is None or math.isnan(missing) else float(missing)

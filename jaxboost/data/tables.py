@@ -88,7 +88,7 @@ def align_table(
 
 def read_objects(values: Sequence[Any], name: str | int) -> Column:
     """Read Python objects, which have to be all text, all numbers, all dates or all durations."""
-    present = np.array([not _is_missing(value) for value in values], bool)
+    present = np.array([not is_missing(value) for value in values], bool)
     found = [value for value, here in zip(values, present, strict=True) if here]
     examples = {type(value): value for value in found}.values()
     kinds = {_kind_of(value, name): value for value in examples}
@@ -297,7 +297,7 @@ def _fits_float32(integers: np.ndarray) -> bool:
     return int(low) >= -_FLOAT32_INTEGERS and int(high) <= _FLOAT32_INTEGERS
 
 
-def _is_missing(value: Any) -> bool:
+def is_missing(value: Any) -> bool:
     if isinstance(value, float | np.generic | decimal.Decimal):
         return bool(value != value)
     return value is None or type(value).__name__ in ("NAType", "NaTType")
