@@ -59,8 +59,8 @@ def check_extras_are_used(loss: Loss, data: Data, params: Params) -> None:
     for name in data.extras:
         _refuse(
             name not in used,
-            f"extras has {name!r}, but neither the loss, the link nor a metric takes an argument of "
-            f"that name. Write loss(pred, y, {name}), or drop it.",
+            f"extras has {name!r}, but neither the loss, the link nor a metric takes an argument "
+            f"of that name. Write loss(pred, y, {name}), or drop it.",
         )
 
 
@@ -75,10 +75,18 @@ def check_eval_set(loss: Loss, rows: Data, training: Data) -> None:
     for name in loss_arguments(loss, training, None):
         _refuse(
             name in training.extras and name not in rows.extras,
-            f"The loss got the extra {name!r} in training. Pass the set as jb.Data(X, y, extras=...).",
+            f"The loss got the extra {name!r} in training. "
+            "Pass the set as jb.Data(X, y, extras=...).",
         )
     if loss.check is not None and rows.y is not None and not is_traced(rows.y):
         loss.check(rows.y)
+    if callable(loss.n_outputs) and rows.y is not None and not is_traced((rows.y, training.y)):
+        row = rows.y.argmax()
+        if rows.y.ndim == 1 and (loss.n_outputs(rows.y) or 1) > (loss.n_outputs(training.y) or 1):
+            raise ValueError(
+                f"y is {rows.y[row]} in row {row}, above every label in training. Drop the row, "
+                "or make room for its class with dataclasses.replace(loss, n_outputs=...)."
+            )
 
 
 def check_init_model(model: Any, data: Data, n_outputs: int | None, params: Params) -> None:
@@ -87,7 +95,8 @@ def check_init_model(model: Any, data: Data, n_outputs: int | None, params: Para
     spec, k = model.spec, n_outputs or 1
     _refuse(
         spec.n_outputs != n_outputs,
-        f"init_model has {spec.n_outputs or 'scalar'} outputs, and this loss has {n_outputs or 'scalar'}.",
+        f"init_model has {spec.n_outputs or 'scalar'} outputs, "
+        f"and this loss has {n_outputs or 'scalar'}.",
     )
     width = k if params.multi_strategy == "multi_output_tree" else 1
     _refuse(

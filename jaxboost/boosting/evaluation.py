@@ -1,7 +1,9 @@
 """Evaluation sets: their loss and metrics in each round, and the round that was best."""
 
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +25,7 @@ from jaxboost.step.calling import (
     shapes,
     trace_explained,
 )
+from jaxboost.step.centring import Shift, choose_shift
 from jaxboost.step.objective import Objective
 from jaxboost.step.tracing import Traced
 
@@ -39,7 +42,7 @@ class Scorer(NamedTuple):
 
 
 class Stopping(NamedTuple):
-    """The value that early stopping watches is `sign` times the one at `column`; lower is better."""
+    """Early stopping watches `sign` times the value at `column`; lower is better."""
 
     column: Int[Array, ""]
     sign: Float[Array, ""]
@@ -90,6 +93,10 @@ def naming_set(name: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError) as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if not frame.f_globals.get("__name__", "").startswith("jaxboost."):
+            error.add_note(f"In evals[{name!r}].")  # the user's own exception stays as it is
+            raise
         kind = ValueError if isinstance(error, ValueError) else TypeError
         raise kind(f"In evals[{name!r}]: {error}") from error
 
@@ -108,6 +115,28 @@ def read_metrics(eval_metric: Any, loss: Loss) -> list[Metric]:
                 f"eval_metric gives the name {label!r} twice. Use jb.Metric(fn, name=...)."
             )
     return metrics
+
+
+def centre_targets(
+    loss: Loss,
+    metrics: list[Metric],
+    required: bool,
+    data: Data,
+    n_outputs: int | None,
+    params: Any,
+) -> tuple[Shift, list[Metric]]:
+    """The shift, and the metrics that it leaves unchanged. Only `required` ones can prevent it."""
+
+    def values_at(rows: Data, scores: np.ndarray) -> np.ndarray:
+        scorer = make_scorer(loss, metrics, rows, n_outputs, params)
+        return np.asarray(
+            scorer.values(as_real(scores[:, None] + np.zeros(padded_size(len(rows)))))
+        )
+
+    needed = np.array([True] + [required] * len(metrics))
+    with jax.ensure_compile_time_eval():
+        shift, unchanged = choose_shift(data, n_outputs or 1, values_at, needed)
+    return shift, list(compress(metrics, unchanged[1:]))
 
 
 def make_scorer(

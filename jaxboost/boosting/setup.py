@@ -27,7 +27,6 @@ from jaxboost.native import thread_count
 from jaxboost.pytrees import as_real, is_traced, real_dtype
 from jaxboost.step import diagnostics, safeguards
 from jaxboost.step.binding import bind
-from jaxboost.step.centring import choose_shift
 from jaxboost.step.noise import noise, row_identities
 from jaxboost.tree.approx import APPROX_FINE_BINS
 from jaxboost.tree.binning import make_bins
@@ -55,12 +54,9 @@ def set_up(loss: Loss, data: Data, evals: dict[str, Data], params: Params) -> Se
     if earlier is not None:
         check_init_model(earlier, data, n_outputs, params)
 
-    def values_at(rows: Data, scores: np.ndarray) -> np.ndarray:
-        scorer = make_scorer(loss, metrics, rows, n_outputs, loss_params)
-        return np.asarray(scorer.values(as_real(scores[:, None] + np.zeros(size))))
-
-    with jax.ensure_compile_time_eval():
-        shift = choose_shift(data, k, values_at)
+    shift, metrics = evaluation.centre_targets(
+        loss, metrics, params.eval_metric is not None, data, n_outputs, loss_params
+    )
     objective = bind(loss, shift.apply(data), n_outputs, size, loss_params)
     if loss.link is not None:
         trace_link(

@@ -15,6 +15,7 @@ from jaxboost.model.spec import margin_rows
 from jaxboost.pytrees import as_real, is_traced, real_dtype
 from jaxboost.step import diagnostics
 from jaxboost.step.centring import Shift
+from jaxboost.step.inspection import inspect
 from jaxboost.step.intercept import find_intercept
 from jaxboost.step.objective import Objective
 
@@ -22,7 +23,7 @@ _JITTER = 1e-2
 
 
 def margins(data: Data, shift: Shift, init_model: Model | None, size: int) -> Float[Array, "k n"]:
-    """The part of the raw scores that is given: the margin, and an earlier model. `data` is unshifted."""
+    """The given part of the raw scores: the margin, and an earlier model. `data` is unshifted."""
     k = len(shift.scores)
     if init_model is not None:
         scores = init_model.predict_raw(data).reshape(len(data), k) - shift.scores
@@ -37,8 +38,8 @@ def choose_jitter(objective: Objective, margin: Float[Array, "k n"]) -> Float[Ar
     """Correlations and the like are 0/0 at a constant score, so their first round starts off it."""
     if not objective.coupled:
         return as_real(0)
-    terms, smooth, _ = diagnostics.inspect(objective, margin)
-    return as_real(_JITTER * ~(jnp.isfinite(terms).all() & smooth.all()))
+    terms, g = inspect(objective, margin)
+    return as_real(_JITTER * ~(jnp.isfinite(terms).all() & jnp.isfinite(g).all()))
 
 
 def choose_intercept(
@@ -50,7 +51,7 @@ def choose_intercept(
     shift: Shift,
     seed: Any,
 ) -> Float[Array, " k"]:
-    """`data` is unshifted. The loss's `init` knows nothing of a margin, so a margin overrides it."""
+    """`data` is unshifted. A margin overrides the loss's `init`, which knows nothing of it."""
     k, name = len(margin), "base_score"
     if base_score is None and loss.init is not None and data.base_margin is None:
         base_score, name = (
@@ -77,7 +78,7 @@ def _read_score(name: str, score: Any, k: int) -> Any:
 
 
 def _guesses(y: Any) -> Float[Array, " guesses"]:
-    """Zero; a typical target, for losses that flatten far from it; and points in common domains."""
+    """Zero; a typical target, for losses that flatten far from it; points in common domains."""
     if y is None:
         return as_real([0, 0, 1, 0.5])
     xp, sample = (

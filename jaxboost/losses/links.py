@@ -29,7 +29,8 @@ def location_scale(pred: Float[Array, " 2"]) -> Float[Array, " 2"]:
 
 def location_scale_df(pred: Float[Array, " 3"]) -> Float[Array, " 3"]:
     """(location, scale, degrees of freedom). The last lies from 1 to 100, and is near 6 at 0."""
-    return jnp.append(location_scale(pred), 1 + 99 * jax.nn.sigmoid(pred[2] - 3))
+    # The slope of sigmoid itself rounds to zero at 17, from where a score could not come back.
+    return jnp.append(location_scale(pred), 1 + 99 * jnp.exp(jax.nn.log_sigmoid(pred[2] - 3)))
 
 
 def mean_dispersion(pred: Float[Array, " 2"]) -> Float[Array, " 2"]:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jaxboost.pytrees import as_real, is_traced
 from jaxboost.step.tracing import Traced, trace
 
+_WRONG_DTYPE = (TypeError, IndexError, ValueError)
 _HOW_TO_SUPPLY = {
     "weight": "With scope='row', weights are applied for you: drop the argument",
     "params": "Pass loss_params=",
@@ -58,23 +60,36 @@ def shapes(tree: Any, drop_axes: int = 0) -> Any:
 def choose_dtypes(
     arrays: dict[str, Any], attempt: Callable[[dict[str, Any]], Traced]
 ) -> tuple[dict[str, Any], Traced]:
-    """Make arrays floats, so that squaring a price cannot overflow, unless they serve as indices."""
+    """Make arrays floats, so that squaring a price cannot overflow, unless that fails to trace."""
     usual = {name: _usual_form(name, values) for name, values in arrays.items()}
     try:
         return usual, attempt(usual)
-    except (TypeError, IndexError, ValueError) as error:
-        whole = {name: _whole_form(values) for name, values in arrays.items()}
-        whole = {name: values for name, values in whole.items() if values is not None}
+    except _WRONG_DTYPE as error:
+        failure = error
+
+    flags = {name: a for name, a in arrays.items() if a is not None and a.dtype == bool}
+    whole = {name: _whole_form(values) for name, values in arrays.items()}
+    whole = {name: values for name, values in whole.items() if values is not None}
+    # Booleans come first, as ~y is not a negation for integers.
+    for exact in [whole | flags] * bool(flags) + [whole] * bool(whole):
         try:
-            chosen, traced = usual | whole, attempt(usual | whole)
-        except (TypeError, IndexError, ValueError) as second:
-            raise (second if "integer" in str(error) else error) from None
-    for name in whole:
-        try:
-            traced, chosen = attempt(chosen | {name: usual[name]}), chosen | {name: usual[name]}
-        except (TypeError, IndexError, ValueError):
+            chosen, traced = usual | exact, attempt(usual | exact)
+        except _WRONG_DTYPE as error:
+            if _wants_integers(failure):  # then that was not the user's mistake, and this is
+                failure = error
             continue
-    return chosen, traced
+        for name in exact:
+            with suppress(*_WRONG_DTYPE):
+                traced = attempt(chosen | {name: usual[name]})
+                chosen[name] = usual[name]
+        return chosen, traced
+    if _wants_integers(failure):
+        failure.add_note("y or an extra can be an index only if all its values are whole numbers.")
+    raise failure
+
+
+def _wants_integers(error: Exception) -> bool:
+    return any(text in str(error) for text in ("Indexer must have integer", "must be of integer"))
 
 
 def _usual_form(name: str, values: Any) -> Any:

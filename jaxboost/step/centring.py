@@ -2,10 +2,11 @@
 
 import copy
 from collections.abc import Callable
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jaxboost.data.dataset import Data
 from jaxboost.pytrees import is_traced, real_dtype
@@ -22,7 +23,7 @@ class Shift(NamedTuple):
     margin: Float[np.ndarray, " k"]
 
     def apply(self, data: Data) -> Data:
-        if not self.scores.any():
+        if not self.y.any():
             return data
         shifted = copy.copy(data)
         shifted.y = data.y - self.y
@@ -36,43 +37,54 @@ class Shift(NamedTuple):
         return self.scores - self.margin
 
 
-def choose_shift(data: Data, k: int, values_at: Callable[[Data, np.ndarray], np.ndarray]) -> Shift:
-    """Centre the targets if they need it and if that changes nothing.
+def choose_shift(
+    data: Data,
+    k: int,
+    values_at: Callable[[Data, np.ndarray], Float[np.ndarray, " values"]],
+    needed: Bool[np.ndarray, " values"],
+) -> tuple[Shift, Bool[np.ndarray, " values"]]:
+    """Centre the targets if they need it, and say which values that leaves unchanged.
 
-    `values_at(data, scores)` evaluates the loss and the metrics at a constant raw score.
+    `values_at(data, scores)` evaluates the loss and the metrics at a constant raw score. Centring
+    must not change those that are `needed`.
     """
-    none = Shift(np.zeros(()), np.zeros(k), np.zeros(k))
+    none = Shift(np.zeros(()), np.zeros(k), np.zeros(k)), np.ones_like(needed)
     if data.y is None or is_traced((data.y, data.base_margin)) or real_dtype() == np.float64:
         return none
     y = np.asarray(data.y[:: max(1, len(data) // 4096)], np.float64)
     y = y[np.isfinite(y).reshape(len(y), -1).all(axis=1)]
     if not len(y):
         return none
-    centre = np.median(y, axis=0)
-    spread = np.abs(y - centre).mean(axis=0)
-    steps = np.where(spread > 0, spread / np.maximum(np.abs(centre), 1e-300) * 2**23, np.inf).min()
-    if steps > _COARSE:
+    median = np.median(y, axis=0)
+    spread = np.abs(y - median).mean(axis=0)
+    steps = np.where(spread > 0, spread / np.maximum(np.abs(median), 1e-200) * 2**23, np.inf)
+    coarse = steps <= _COARSE
+    if not coarse.any():
         return none
 
-    def values(move: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+    def values(centre: np.ndarray, move: np.ndarray, outputs: np.ndarray) -> np.ndarray:
         moved = copy.copy(data)
         moved.y, moved.base_margin = data.y - centre + move, None
         return values_at(moved, outputs * _per_output(move + 0.3 * spread, k))
 
+    # Columns move apart (several targets) or together (the ends of an interval).
+    uneven = 1 + np.arange(spread.size).reshape(spread.shape) / spread.size
+    ways = [(median * coarse, spread * uneven * coarse)]
+    if coarse.sum() > 1:
+        ways.append((median[coarse].mean() * coarse, spread[coarse].mean() * coarse))
     # The score follows y in all outputs (quantiles, several targets) or in the first (a location).
-    for outputs in np.unique([np.ones(k), np.eye(k)[0]], axis=0)[::-1]:
-        near, far = values(3 * spread, outputs), values(50 * spread, outputs)
-        if np.isfinite(near).all() and np.allclose(near, far, rtol=1e-3, atol=0):
-            margin = (
-                np.zeros(k)
-                if data.base_margin is None
-                else np.median(data.base_margin, axis=0) + np.zeros(k)
-            )
-            return Shift(centre, outputs * _per_output(centre, k), margin)
-    if steps < _UNUSABLE:
+    followers = np.unique([np.ones(k), np.eye(1, k)[0]], axis=0)[::-1]
+    for (centre, unit), outputs in product(ways, followers):
+        near, far = values(centre, 3 * unit, outputs), values(centre, 50 * unit, outputs)
+        unchanged = np.isfinite(near) & np.isclose(near, far, rtol=1e-3, atol=0)
+        if unchanged[needed].all():
+            margin = 0 if data.base_margin is None else np.median(data.base_margin, axis=0)
+            return Shift(centre, outputs * _per_output(centre, k), margin + np.zeros(k)), unchanged
+    if steps.min() < _UNUSABLE:
         raise ValueError(
-            f"y varies by about {spread} around {centre}, which float32 cannot hold, and centring it "
-            "would change this loss or metric. Enable x64 with jax.config.update('jax_enable_x64', True)."
+            f"y varies by about {spread} around {median}, which float32 cannot hold, and centring "
+            "it would change this loss or metric. Enable x64 with "
+            "jax.config.update('jax_enable_x64', True)."
         )
     return none
 

@@ -1,5 +1,6 @@
 """The constant that minimises a loss, found with no assumption about its scale."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,6 +16,10 @@ from jaxboost.step.noise import noise
 from jaxboost.step.objective import Objective, finite_or_zero
 
 _MAX_SWEEPS = 25
+_SMALLEST_STEP = 1e-20
+# Of several outputs, each stops once this share of its slope is left. One that saturates while the
+# others are still wrong can then come back.
+_SLOPE_LEFT = 1e-4
 
 
 def find_intercept(
@@ -36,12 +41,12 @@ def find_intercept(
 @jax.jit
 def _best_guess(objective: Objective, margin: Array, guesses: Array) -> Float[Array, " k"]:
     values = lax.map(lambda guess: objective.mean(margin + guess), guesses)
-    finite = jnp.isfinite(values)
-    # A typical target says nothing about several outputs of different kinds.
-    best = (
-        jnp.argmin(jnp.where(finite, values, jnp.inf)) if len(margin) == 1 else jnp.argmax(finite)
-    )
-    return jnp.full(len(margin), guesses[best])
+    usable = jnp.isfinite(values)
+    if len(margin) == 1:  # a typical target says nothing about several outputs of different kinds
+        # Rounding must not choose for a shift-invariant loss, or the order of the rows would.
+        least = jnp.min(values, where=usable, initial=jnp.inf)
+        usable &= values <= least + 1e-4 * jnp.abs(least)
+    return jnp.full(len(margin), guesses[usable.argmax()])
 
 
 def _twins(g: Float[Array, "k n"]) -> Bool[Array, "k k"]:
@@ -70,53 +75,55 @@ def _part(objective: Objective, margin: Array, constant: Array, twinned: Array, 
 @jax.jit
 def _descend(objective: Objective, margin: Array, start: Float[Array, " k"]) -> Float[Array, " k"]:
     """Minimise over one block of outputs after another until none moves."""
-    blocks = jnp.asarray(safeguards.output_blocks(len(start)))
+    blocks, several = jnp.asarray(safeguards.output_blocks(len(start))), len(start) > 1
     precision = 8 * float(np.finfo(margin.dtype).eps) if margin.dtype == np.float32 else 1e-10
     # Losses that couple rows are often shift-invariant, and then their total slope is rounding.
     flatness = 1e-3 if objective.coupled else precision
 
-    def slopes(constant: Array, direction: Array) -> Float[Array, " k"]:
-        terms, gradient = objective.evaluate(margin + constant[:, None])
-        return slopes_along(terms, gradient, direction[:, None]).sum(axis=1)
-
-    def move_block(state: tuple[Array, Array], block: Array) -> tuple[tuple[Array, Array], Array]:
+    def move_block(state: tuple[Array, Array], block: Array, first: Array) -> tuple[tuple, Array]:
         constant, stride = state
-        g = finite_or_zero(objective.evaluate(margin + constant[:, None])[1])
+        terms, g = map(finite_or_zero, objective.evaluate(margin + constant[:, None]))
         total, flat = g.sum(axis=1), flatness * jnp.abs(g).sum(axis=1)
-        moved = block if len(start) == 1 else (_twins(g) & block).any(axis=1)
+
+        def slopes(move: Array, direction: Array) -> Float[Array, " k"]:
+            at = objective.evaluate(margin + (constant + move)[:, None])
+            return slopes_along(*at, direction[:, None]).sum(axis=1)
+
+        moved = (_twins(g) & block).any(axis=1) if several else block
         direction = -jnp.sign(total) * (moved & (jnp.abs(total) > flat))
-        options = {"tolerance": precision, "max_trials": 60}
+        step = direction * stride
         if len(blocks) < len(start):  # searched side by side, the outputs only propose a direction
-            step = (
-                direction
-                * find_crossing(
-                    lambda t: slopes(constant + t * direction, direction),
-                    total * direction,
-                    stride,
-                    flat=0.05 * jnp.abs(total),
-                    tolerance=0.1,
-                    max_trials=12,
-                ).distance
+            proposal = find_crossing(
+                lambda t: slopes(t * direction, direction),
+                total * direction,
+                stride,
+                flat=1e-3 * jnp.abs(total),
+                tolerance=1e-3,
+                max_trials=24,
             )
-        else:
-            step = direction * stride
+            step = direction * proposal.distance
+        initial, smallest = (total * step).sum(), precision * jnp.abs(constant) + _SMALLEST_STEP
+        left = _SLOPE_LEFT * several * initial
         step *= find_crossing(
-            lambda t: slopes(constant + t * step, step).sum(keepdims=True),
-            (total * step).sum(keepdims=True),
+            lambda t: slopes(t * step, step).sum(keepdims=True) - left,
+            (initial - left)[None],
             jnp.ones(1, step.dtype),
-            flat=(flat * jnp.abs(step)).sum(),
-            resolution=precision * jnp.where(step != 0, jnp.abs(constant / step), jnp.inf).min(),
-            **options,
+            flat=jnp.maximum((flat * jnp.abs(step)).sum(), -left / 2),
+            resolution=jnp.where(step != 0, smallest / jnp.abs(step), jnp.inf).min(),
+            tolerance=precision,
+            max_trials=60,
         ).distance
-        significant = jnp.abs(step) > 4 * precision * jnp.abs(constant)
+        if several:  # a gain that the loss cannot show is not worth another sweep
+            step *= first | (-(total * step).sum() > precision / 100 * jnp.abs(terms).sum())
+        significant = jnp.abs(step) > 4 * smallest
         stride = jnp.where(significant, jnp.abs(step), stride)
         return (constant + step, stride), significant.any()
 
     def sweep(loop: tuple) -> tuple:
-        state, moved = lax.scan(move_block, loop[0], blocks)
-        return state, moved.any(), loop[2] + 1
+        state, _, count = loop
+        state, moved = lax.scan(partial(move_block, first=count == 0), state, blocks)
+        return state, moved.any(), count + 1
 
     state = start, jnp.where(start == 0, 1, jnp.abs(start) / 4)
-    return lax.while_loop(lambda loop: loop[1] & (loop[2] < _MAX_SWEEPS), sweep, (state, True, 0))[
-        0
-    ][0]
+    end = lax.while_loop(lambda loop: loop[1] & (loop[2] < _MAX_SWEEPS), sweep, (state, True, 0))
+    return end[0][0]

@@ -1,8 +1,8 @@
 """A user's function, traced once, as a pytree that compiled code can be cached on.
 
 Caching on the function's identity would train the wrong loss once a global that it reads has
-changed, and would recompile for an equal function defined anew. So every fit traces it again. Arrays
-that it closes over become leaves, and what it computes becomes the static key.
+changed, and would recompile for an equal function defined anew. So every fit traces it again.
+Arrays that it closes over become leaves, and what it computes becomes the static key.
 """
 
 import hashlib
@@ -50,9 +50,8 @@ class Traced:
 
 def trace(fn: Callable[..., Any], *args: Any) -> Traced:
     """`args` are pytrees of arrays or of their shapes."""
-    closed, results = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(
-        *args
-    )  # a new lambda misses JAX's cache
+    # A new lambda misses JAX's cache.
+    closed, results = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
     digest = hashlib.sha256(f"{closed.jaxpr}{jax.tree.structure((args, results))}".encode())
     _add_values(digest, closed.jaxpr)
     return Traced(list(closed.consts), Program(digest.digest(), closed.jaxpr, results))
@@ -73,7 +72,7 @@ def _inner_jaxprs(equation: Any) -> list[Any]:
 
 
 def _add_values(digest: Any, jaxpr: Any) -> None:
-    """Add what a printed jaxpr rounds or leaves out: literals, and the constants of inner jaxprs."""
+    """Add what a printed jaxpr rounds or leaves out: literals, and inner jaxprs' constants."""
     for variable in [*jaxpr.outvars, *(v for equation in jaxpr.eqns for v in equation.invars)]:
         if isinstance(variable, Literal):
             digest.update(_to_bytes(variable.val))

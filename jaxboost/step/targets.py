@@ -1,0 +1,123 @@
+"""Targets and extras that a loss cannot use: NaN, infinities, and indices out of range."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import checkify
+from jaxtyping import Array, Bool, Float
+
+from jaxboost.data.dataset import Data
+from jaxboost.step.inspection import inspect, known_inputs
+from jaxboost.step.objective import Objective
+from jaxboost.step.tracing import Traced, uses_primitive
+
+_MOST_LABELS = 1000  # beyond ten for each output, before y is taken for an amount
+
+
+def _any_in_row(flags: np.ndarray) -> Bool[np.ndarray, " n"]:
+    return flags.reshape(len(flags), -1).any(axis=1)
+
+
+def _filled(objective: Objective, is_gap: Callable[..., Any], pick: np.ufunc) -> Objective:
+    """With each gap in the inputs filled by its column's least or greatest finite value."""
+
+    def fill(values: Any) -> Any:
+        values = np.asarray(values)
+        if values.dtype.kind != "f":
+            return values
+        rows = (0, 1) if objective.scope == "group" else 0
+        stand_in = pick.reduce(np.where(np.isfinite(values), values, np.nan), axis=rows)
+        return np.where(is_gap(values), np.nan_to_num(stand_in, nan=1), values)
+
+    batches = [b._replace(inputs=jax.tree.map(fill, b.inputs)) for b in objective.batches]
+    return replace(objective, batches=tuple(batches))
+
+
+def blame_non_finite(
+    objective: Objective,
+    data: Data,
+    find_broken: Callable[[Objective], Bool[np.ndarray, " n"]],
+) -> None:
+    """Raise if a NaN or an infinity in the inputs is what breaks the loss."""
+    broken, used = find_broken(objective), objective.batches[0].inputs
+    for is_gap in (np.isnan, np.isinf, lambda values: ~np.isfinite(values)):
+        for name, values in known_inputs(data).items():
+            suspects = broken & _any_in_row(is_gap(values))
+            if name not in used or not suspects.any():
+                continue
+            # Coupled rows all break together, so only a cure shows the cause.
+            if objective.coupled and find_broken(_filled(objective, is_gap, np.fmax)).any():
+                continue
+            row, label = suspects.argmax(), name if name == "y" else f"extras[{name!r}]"
+            raise ValueError(
+                f"{label} is {values[row]} in row {row}, and the loss does not cope with it. Drop "
+                "the row, give it weight 0, or replace the value inside the loss before using it."
+            )
+
+
+def refuse_hidden_nan(
+    objective: Objective, scores: Float[Array, "k n"], data: Data, g: Float[np.ndarray, "k rows"]
+) -> None:
+    """A comparison with NaN is false, so a loss that branches takes it for a real target."""
+    y = known_inputs(data).get("y")
+    if y is None or y.dtype.kind != "f":
+        return
+    pulling = _any_in_row(np.isnan(y)) & (g != 0).any(axis=0)
+    if not pulling.any():
+        return
+
+    def pulls_like(pick: np.ufunc) -> Bool[np.ndarray, " n"]:
+        other = np.asarray(inspect(_filled(objective, np.isnan, pick), scores)[1])
+        return (other[:, : len(y)] == g).all(axis=0)
+
+    low, high = pulls_like(np.fmin), pulls_like(np.fmax)
+    # One column among several is unused in a row where neither value makes a difference.
+    hidden = pulling & (low | high if y.ndim == 1 else low ^ high)
+    if hidden.any():
+        row = hidden.argmax()
+        raise ValueError(
+            f"y is {y[row]} in row {row}, and the loss takes the NaN for a real target, as every "
+            "comparison with it is false. Drop the row, give it weight 0, or test jnp.isnan(y)."
+        )
+
+
+def refuse_bad_indices(
+    objective: Objective, scores: Float[Array, "k n"], data: Data, counted: Bool[np.ndarray, " n"]
+) -> None:
+    """JAX clamps or wraps an index that is out of range, which would train on the wrong label."""
+    batch, y, k = objective.batches[0], known_inputs(data).get("y"), len(scores)
+    if objective.coupled or y is None or k == 1:
+        return
+    if not uses_primitive(batch.fn.program.jaxpr, {"gather", "dynamic_slice"}):
+        return
+    rows = np.flatnonzero(counted)
+    labels = np.where(y[rows] == np.trunc(y[rows]), y[rows], 0)  # a fraction is no label
+    rows = rows[np.sort(np.unique(labels, axis=0 if y.ndim > 1 else None, return_index=True)[1])]
+    inputs, scores_on_host = jax.device_get((batch.inputs, scores))
+    for row in rows[: 10 * k + _MOST_LABELS]:
+        # Outputs that differ show which of them was read.
+        pred = scores_on_host[:, row] + np.linspace(0, 0.1, k, dtype=scores.dtype)
+        own = jax.tree.map(lambda a, row=row: np.asarray(a[row]), inputs)
+        if _is_out_of_range(batch.fn, pred, own, objective.params):
+            raise ValueError(
+                f"y is {y[row]} in row {row}, and the loss uses it as an index out of range. With "
+                f"{k} outputs, labels must run from 0 to {k - 1}."
+            )
+
+
+def _is_out_of_range(fn: Traced, pred: np.ndarray, inputs: dict[str, Any], params: Any) -> bool:
+    error, value = _checked(fn, pred, inputs, params)
+    if error.get() is not None:
+        return True
+    # A negative index counts from the end, which is no error to JAX.
+    y = inputs["y"]
+    wrapped = inputs | {"y": np.where(y < 0, y + len(pred), y).astype(y.dtype)}
+    return bool((y < 0).any() and _checked(fn, pred, wrapped, params)[1] == value)
+
+
+@jax.jit
+def _checked(fn: Traced, pred: Array, inputs: Any, params: Any) -> tuple[checkify.Error, Array]:
+    return checkify.checkify(fn, errors=checkify.index_checks)(pred, inputs, params)
