@@ -11,9 +11,10 @@ from jaxboost.kernels.interface import Kernels, Rules
 from jaxboost.kernels.linear_maps import leaf_sums
 from jaxboost.step.curvature import summed_hessians
 from jaxboost.step.line_search import find_crossing, slopes_along
-from jaxboost.step.objective import Objective
+from jaxboost.step.objective import Objective, finite_or_zero
 
 _POOR = 0.5  # a Newton step is poor if it leaves this share of the slope, or overshoots by it
+_ROUNDING = 1e-3  # a smaller relative rise of the loss may be rounding
 _SMALLEST_EIGENVALUE = 1e-3  # of a Hessian scaled to a unit diagonal
 
 
@@ -90,17 +91,23 @@ def refine(
     was_finite = (leaves.g != 0).any(axis=0)
     l1_slope, l2_slope = (rules.l1 * jnp.abs(step)).sum(axis=1), (rules.l2 * step**2).sum(axis=1)
 
+    before = objective.terms(leaves.scores)
+    ceiling = before + _ROUNDING * jnp.abs(before)
+
     def by_line(slopes: Array) -> Array:
         return slopes.sum(keepdims=True) if objective.coupled else slopes
 
     def slope(multiple: Array) -> Array:
         moved = leaves.scores + spread(step * multiple[:, None], leaves.leaf, leaves.output, k)
-        rows = slopes_along(*objective.evaluate(moved), direction, was_finite).sum(axis=0)
+        terms, gradient = objective.evaluate(moved)
+        rows = slopes_along(terms, gradient, direction, was_finite).sum(axis=0)
         broken = ~jnp.isfinite(rows)
-        sums = leaves.add_up(kernels, jnp.stack([jnp.where(broken, 0, rows), broken]))
-        return by_line(
-            jnp.where(sums[:, 1] > 0, jnp.inf, sums[:, 0]) + l1_slope + l2_slope * multiple
-        )
+        # Past a hill the slope can be level or downhill again, and only the value shows the climb.
+        rise = jnp.zeros_like(rows) if objective.coupled else finite_or_zero(terms - ceiling)
+        sums = leaves.add_up(kernels, jnp.stack([jnp.where(broken, 0, rows), broken, rise]))
+        slopes = sums[:, 0] + l1_slope + l2_slope * multiple
+        climbed = (sums[:, 2] > 0) & (slopes * multiple < sums[:, 2])  # never, if it is convex
+        return by_line(jnp.where((sums[:, 1] > 0) | climbed, jnp.inf, slopes))
 
     initial = by_line((leaves.total_g * step).sum(axis=1) + l1_slope)
 
