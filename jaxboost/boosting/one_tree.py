@@ -114,10 +114,11 @@ def solve_leaves(
         return newton, jnp.bool_(False)
 
     # Refining costs passes over the rows, so a loss that needs none is only checked now and then.
+    # Coupled leaves can overshoot together in any round, however short each one's step is.
     far = (~quadratic & (jnp.abs(newton * rate) > reach)).any()
     always = params.step == "gradient"
     multiple, poor = lax.cond(
-        always | at.due | at.guards.poor | far,
+        always | problem.objective.coupled | at.due | at.guards.poor | far,
         lambda: refine(kernels, leaves, step, always),
         lambda: (jnp.ones(len(step), step.dtype), jnp.bool_(False)),
     )
