@@ -3,13 +3,21 @@
 from typing import Any
 
 from jaxboost.boosting.evaluation import metric_arguments, read_metrics
-from jaxboost.config import Params
+from jaxboost.config import Params, read_params
 from jaxboost.data.dataset import Data
+from jaxboost.data.schema import Schema
 from jaxboost.losses.loss import Loss
 from jaxboost.model.linking import link_arguments
 from jaxboost.model.model import Model
 from jaxboost.pytrees import is_traced
 from jaxboost.step.binding import loss_arguments
+
+_TREE_ONLY = """
+    hessian multi_strategy max_depth max_leaves grow_policy tree_method max_bin gamma
+    min_child_weight min_child_samples max_delta_step subsample sampling_method colsample_bytree
+    colsample_bylevel colsample_bynode num_parallel_tree monotone_constraints
+    interaction_constraints
+"""
 
 
 def _refuse(condition: Any, message: str) -> None:
@@ -46,6 +54,22 @@ def check_combination(loss: Loss, data: Data, evals: dict[str, Data], params: Pa
         params.init_model is not None and params.base_score is not None,
         "init_model already has its base_score. Drop one of the two.",
     )
+
+
+def check_linear(schema: Schema, params: Params) -> None:
+    defaults = read_params({})
+    for name in _TREE_ONLY.split():
+        value, default = getattr(params, name), getattr(defaults, name)
+        _refuse(
+            is_traced(value) or (value is not None if default is None else value != default),
+            f"{name} applies only to trees. Drop it, or drop booster='gblinear'.",
+        )
+    for name, levels in zip(schema.names or (), schema.levels or (), strict=False):
+        _refuse(
+            levels is not None,
+            f"Column {name!r} is categorical, and booster='gblinear' takes only numbers. "
+            "One-hot encode it, as with pandas.get_dummies.",
+        )
 
 
 def check_extras_are_used(loss: Loss, data: Data, params: Params) -> None:
@@ -98,6 +122,8 @@ def check_init_model(model: Any, data: Data, n_outputs: int | None, params: Para
         f"init_model has {spec.n_outputs or 'scalar'} outputs, "
         f"and this loss has {n_outputs or 'scalar'}.",
     )
+    booster = "gbtree" if model.linear is None else "gblinear"
+    _refuse(booster != params.booster, f"init_model has booster={booster!r}. Use the same.")
     width = k if params.multi_strategy == "multi_output_tree" else 1
     _refuse(
         (model.forest.nodes.value.shape[1], spec.trees_per_round)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxboost.data.dataset import Data
-from jaxboost.data.padding import pad_rows, padded_size
+from jaxboost.data.padding import pad_rows
 from jaxboost.losses.loss import Loss
 from jaxboost.metrics import Metric, as_metric
 from jaxboost.model.linking import apply_link
@@ -130,7 +130,7 @@ def centre_targets(
     def values_at(rows: Data, scores: np.ndarray) -> np.ndarray:
         scorer = make_scorer(loss, metrics, rows, n_outputs, params)
         return np.asarray(
-            scorer.values(as_real(scores[:, None] + np.zeros(padded_size(len(rows)))))
+            scorer.values(as_real(scores[:, None] + np.zeros(rows.padded_rows)))
         )
 
     needed = np.array([True] + [required] * len(metrics))
@@ -142,7 +142,7 @@ def centre_targets(
 def make_scorer(
     loss: Loss, metrics: list[Metric], data: Data, n_outputs: int | None, params: Any
 ) -> Scorer:
-    size = padded_size(len(data))
+    size = data.padded_rows
     bound = tuple(_bind_metric(metric, loss, data, n_outputs, size, params) for metric in metrics)
     return Scorer(bind(loss, data, n_outputs, size, params), bound)
 

@@ -1,17 +1,18 @@
 """Training a model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+from jaxtyping import Float
 
 from jaxboost.boosting.compatibility import check_extras_are_used
 from jaxboost.boosting.evaluation import read_evals
 from jaxboost.boosting.loop import run_in_chunks, run_whole
 from jaxboost.boosting.progress import Reporter
-from jaxboost.boosting.rates import read_rates
 from jaxboost.boosting.record import Record
 from jaxboost.boosting.setup import set_up
 from jaxboost.config import read_params
-from jaxboost.data.dataset import as_data
+from jaxboost.data.dataset import Data, as_data
 from jaxboost.losses import as_loss
 from jaxboost.model.model import Model
 from jaxboost.pytrees import is_traced
@@ -31,7 +32,7 @@ def fit(
     evals: Mapping[str, Any] | None = None,
     **params: Any,
 ) -> Model:
-    """Fit boosted trees that minimise a loss.
+    """Fit boosted trees, or with `booster="gblinear"` a linear model, to minimise a loss.
 
     Args:
         loss: A JAX function `loss(pred, y, **extras)` of one row, a `Loss`, or a built-in's name.
@@ -49,27 +50,31 @@ def fit(
     if extras:
         check_extras_are_used(loss, data, options)
     setup = set_up(loss, data, read_evals(evals), options)
-    problem, record = setup.problem, Record(setup, options)
-    rates = read_rates(
-        options.learning_rate, record.first_round, options.n_estimators, problem.n_outputs
-    )
+    problem, state, rates, record = setup.problem, setup.state, setup.rates, Record(setup, options)
 
-    if is_traced((problem, setup.state, rates)):
+    if is_traced((problem, state, rates)):
         if options.callbacks:
             raise TypeError(
                 "callbacks cannot run inside a JAX transformation. Read model.history instead."
             )
-        record.outcomes.append(run_whole(problem, setup.state, rates)[1])
+        record.outcomes.append(run_whole(problem, state, rates)[1])
         return record.model(record.first_round + len(rates))
 
     with Reporter(record) as reporter:
         try:
-            for state, outcome in run_in_chunks(problem, setup.state, rates):
-                check_progress(problem.objective, state.scores, data, int(state.round))
-                record.outcomes.append(outcome)
-                if reporter.report(outcome.values):
+            for values in record_rounds(record, data):
+                if reporter.report(values):
                     break
         except KeyboardInterrupt as interrupt:
             vars(interrupt)["model"] = record.model(reporter.n_rounds) if record.outcomes else None
             raise
     return record.model(reporter.n_rounds)
+
+
+def record_rounds(record: Record, data: Data) -> Iterator[Float[Any, "rounds sets m"]]:
+    """Train a chunk at a time, and yield the evaluation sets' values in its rounds."""
+    setup = record.setup
+    for state, outcome in run_in_chunks(setup.problem, setup.state, setup.rates):
+        check_progress(setup.problem.objective, state.scores, data, int(state.round))
+        record.outcomes.append(outcome)
+        yield outcome.values

@@ -26,6 +26,8 @@ _round = jax.jit(boost_round)  # so that finding its shapes and compiling it sha
 
 
 def _round_bytes(problem: Problem) -> int:
+    if problem.columns is not None:
+        return 4 * problem.n_outputs * (len(problem.columns.scale) + 1)
     nodes = tree_sizes(problem.params, problem.bins, problem.leaf_width).nodes
     return problem.trees_per_round * nodes * 4 * (8 + problem.leaf_width + problem.bins.level_words)
 
@@ -67,9 +69,9 @@ def run_in_chunks(
         before = int(state.round)
         state, outcome = _run_chunk(problem, state, chunk_rates, np.int32(count))
         ran = int(state.round) - before
-        trees, values = jax.tree.map(lambda a: np.asarray(a)[:ran], outcome)
+        outcome = jax.tree.map(lambda a: np.asarray(a)[:ran], outcome)
         seconds = time.perf_counter() - started
-        yield state, Outcome(compact(unstack(trees)), values)
+        yield state, outcome._replace(trees=compact(unstack(outcome.trees)))
         done += ran
         if done == len(rates) or has_stopped(
             *jax.device_get((problem.stopping, state.round, state.best))
@@ -103,5 +105,5 @@ def _run_whole(
             values=jnp.where(stopped, jnp.nan, outcome.values)
         )
 
-    state, (trees, values) = lax.scan(advance, state, rates)
-    return state, Outcome(unstack(trees), values)
+    state, outcome = lax.scan(advance, state, rates)
+    return state, outcome._replace(trees=unstack(outcome.trees))

@@ -7,8 +7,6 @@ from jax.tree_util import register_dataclass
 
 from jaxboost.boosting.evaluation import Scorer, Stopping
 from jaxboost.config import Params
-from jaxboost.data.bins import Bins
-from jaxboost.data.matrix import Matrix
 from jaxboost.kernels.interface import Kernels
 from jaxboost.pytrees import static
 from jaxboost.step.curvature import FEW_OUTPUTS
@@ -22,22 +20,28 @@ class Problem:
     """The argument of the compiled loop.
 
     Attributes:
+        bins: The training `Bins`, or None for the linear booster.
+        eval_features: Each set's `Matrix`, or its `Design` for the linear booster.
         group: `(rows,)` int32 ids for sampling whole groups, or None.
         first_round: The rounds of `init_model`.
         n_outputs: 1 for a scalar score.
+        columns: The linear booster's `Columns`, or None.
+        design: Its training `Design`, or None.
     """
 
-    bins: Bins
+    bins: Any
     objective: Objective
     group: Any
     constraints: Constraints
-    eval_features: tuple[Matrix, ...]
+    eval_features: tuple[Any, ...]
     scorers: tuple[Scorer, ...]
     stopping: Stopping
     first_round: Any
     params: Params
     kernels: Kernels = static()
     n_outputs: int = static()
+    columns: Any = None
+    design: Any = None
 
     @property
     def leaf_width(self) -> int:

@@ -1,6 +1,6 @@
 """Collecting rounds into a model."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ from jaxboost.boosting.round import Outcome
 from jaxboost.boosting.setup import Setup
 from jaxboost.config import Params
 from jaxboost.kernels.forest import compact, concatenate
+from jaxboost.model.linear import Linear
 from jaxboost.model.model import Model
 from jaxboost.native import read_only
 from jaxboost.pytrees import is_traced
@@ -43,8 +44,8 @@ class Record:
             for i, (name, labels) in enumerate(self.setup.labels.items())
         }
 
-    def model(self, n_rounds: int) -> Model:
-        """The model as it stood after `n_rounds`."""
+    def model(self, n_rounds: int, best: Any = None) -> Model:
+        """The model as it stood after `n_rounds`. `best` overrides its own best round."""
         setup, earlier = self.setup, self.params.init_model
         forests = [outcome.trees for outcome in self.outcomes]
         if earlier is not None:
@@ -55,12 +56,21 @@ class Record:
         if not is_traced(forest):
             forest = compact(forest, n_rounds * setup.spec.trees_per_round)
             forest, intercept = jax.tree.map(read_only, (forest, intercept))
-        best = self._best_round(n_rounds) if self.params.early_stopping_rounds else n_rounds - 1
-        return Model(forest, intercept, best, self.history(n_rounds), None, setup.spec)
+        best = self.best_round(n_rounds) if best is None else best
+        model = Model(forest, intercept, best, self.history(n_rounds), None, setup.spec)
+        return model if setup.state.descent is None else self._with_coefficients(model, n_rounds)
 
-    def _best_round(self, n_rounds: int) -> Any:
+    def _with_coefficients(self, model: Model, n_rounds: int) -> Model:
+        path = [self.setup.state.descent.coef[None], *(outcome.coef for outcome in self.outcomes)]
+        xp = jax.numpy if is_traced(path) else np
+        coef = xp.concatenate(path)[model.best_iteration + 1 - self.first_round]
+        centre, scale = map(xp.asarray, self.setup.problem.columns[:2])
+        linear = Linear(coef[:, :-1] / scale, centre, n_rounds)
+        return replace(model, intercept=model.intercept + coef[:, -1], linear=linear)
+
+    def best_round(self, n_rounds: int) -> Any:
         stopping, new_rounds = self.setup.problem.stopping, n_rounds - self.first_round
-        if new_rounds == 0:
+        if new_rounds == 0 or not self.params.early_stopping_rounds:
             return n_rounds - 1
         values = [outcome.values for outcome in self.outcomes]
         xp = jax.numpy if is_traced(values) else np

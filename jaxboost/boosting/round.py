@@ -1,6 +1,6 @@
 """One round of boosting, as a pure function."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +8,11 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxboost.boosting.evaluation import Best
+from jaxboost.boosting.linear import linear_step
 from jaxboost.boosting.one_tree import Derivatives, fit_tree
 from jaxboost.boosting.problem import Problem
 from jaxboost.kernels.forest import Forest, unstack
+from jaxboost.model.linear import no_trees
 from jaxboost.step import safeguards
 from jaxboost.step.curvature import diagonal
 from jaxboost.step.leaves import spread
@@ -25,6 +27,7 @@ class State(NamedTuple):
     Attributes:
         round: The number of rounds so far, those of `init_model` included.
         jitter: The size of the noise that moves the scores off a singular start, in one round.
+        descent: The linear booster's `Descent`, or None.
     """
 
     round: Int[Array, ""]
@@ -33,18 +36,36 @@ class State(NamedTuple):
     guards: Safeguards
     jitter: Float[Array, ""]
     best: Best
+    descent: Any = None
 
 
 class Outcome(NamedTuple):
-    """A round's padded trees, and each evaluation set's loss and metrics after them."""
+    """A round's padded trees, and each evaluation set's loss and metrics after them.
+
+    The linear booster has no trees, and gives its standardised coefficients as `coef`.
+    """
 
     trees: Forest
     values: Float[Array, "sets m"]
+    coef: Any = None
 
 
 def boost_round(problem: Problem, state: State, rate: Float[Array, " k"]) -> tuple[State, Outcome]:
+    add = _add_trees if state.descent is None else _add_linear
+    state, trees = add(problem, state, _differentiate(problem, state, rate), rate)
+    values, best = jnp.zeros((0, 1), state.scores.dtype), state.best._replace(round=state.round)
+    if problem.scorers:
+        sets = zip(problem.scorers, state.eval_scores, strict=True)
+        values = jnp.stack([scorer.values(scores) for scorer, scores in sets])
+        best = state.best.updated(problem.stopping, values, state.round)
+    state = state._replace(round=state.round + 1, jitter=0 * state.jitter, best=best)
+    return state, Outcome(trees, values, None if state.descent is None else state.descent.coef)
+
+
+def _add_trees(
+    problem: Problem, state: State, at: Derivatives, rate: Float[Array, " k"]
+) -> tuple[State, Forest]:
     key = jax.random.fold_in(jax.random.key(problem.params.random_state), state.round)
-    at = _differentiate(problem, state, rate)
 
     def add_tree(totals: tuple, index: Array) -> tuple[tuple, Forest]:
         scores, eval_scores, _ = totals
@@ -63,15 +84,18 @@ def boost_round(problem: Problem, state: State, rate: Float[Array, " k"]) -> tup
     (scores, eval_scores, poor), trees = lax.scan(
         add_tree, totals, jnp.arange(problem.trees_per_round, dtype=jnp.int32)
     )
-    values, best = jnp.zeros((0, 1), scores.dtype), state.best._replace(round=state.round)
-    if problem.scorers:
-        values = jnp.stack(
-            [s.values(scores) for s, scores in zip(problem.scorers, eval_scores, strict=True)]
-        )
-        best = state.best.updated(problem.stopping, values, state.round)
     guards = at.guards._replace(poor=poor)
-    state = State(state.round + 1, scores, eval_scores, guards, 0 * state.jitter, best)
-    return state, Outcome(unstack(trees), values)
+    return state._replace(scores=scores, eval_scores=eval_scores, guards=guards), unstack(trees)
+
+
+def _add_linear(
+    problem: Problem, state: State, at: Derivatives, rate: Float[Array, " k"]
+) -> tuple[State, Forest]:
+    descent, moves = linear_step(problem, at, state.descent, rate)
+    step, sets = descent.coef - state.descent.coef, problem.eval_features
+    eval_scores = tuple(s + X.times(step) for s, X in zip(state.eval_scores, sets, strict=True))
+    state = state._replace(scores=state.scores + moves, eval_scores=eval_scores)
+    return state._replace(guards=at.guards, descent=descent), no_trees(len(rate), moves.dtype)
 
 
 def _differentiate(problem: Problem, state: State, rate: Float[Array, " k"]) -> Derivatives:

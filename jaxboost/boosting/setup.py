@@ -6,28 +6,49 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Array, Float
 
-from jaxboost.boosting import evaluation, start
-from jaxboost.boosting.compatibility import check_combination, check_eval_set, check_init_model
-from jaxboost.boosting.evaluation import Best, Stopping, make_scorer, naming_set
+from jaxboost.boosting import start
+from jaxboost.boosting.compatibility import (
+    check_combination,
+    check_eval_set,
+    check_init_model,
+    check_linear,
+)
+from jaxboost.boosting.design import Columns, Design, make_design, measure_columns
+from jaxboost.boosting.evaluation import (
+    Best,
+    Scorer,
+    Stopping,
+    centre_targets,
+    make_scorer,
+    naming_set,
+    read_metrics,
+)
+from jaxboost.boosting.linear import Descent, start_descent
 from jaxboost.boosting.problem import Problem
+from jaxboost.boosting.rates import read_rates
 from jaxboost.boosting.round import State
 from jaxboost.config import Params
 from jaxboost.data.bins import Bins
 from jaxboost.data.dataset import Data
 from jaxboost.data.matrix import as_matrix, to_device
-from jaxboost.data.padding import pad_rows, padded_size
+from jaxboost.data.padding import pad_rows
 from jaxboost.data.schema import Schema
 from jaxboost.kernels import choose_kernels
 from jaxboost.kernels.interface import Kernels
 from jaxboost.losses.loss import Loss
+from jaxboost.metrics import Metric
 from jaxboost.model.linking import trace_link
+from jaxboost.model.model import Model
 from jaxboost.model.spec import Spec
 from jaxboost.native import thread_count
 from jaxboost.pytrees import as_real, is_traced, real_dtype
 from jaxboost.step import diagnostics, safeguards
 from jaxboost.step.binding import bind
+from jaxboost.step.centring import Shift
 from jaxboost.step.noise import noise, row_identities
+from jaxboost.step.objective import Objective
 from jaxboost.tree.approx import APPROX_FINE_BINS
 from jaxboost.tree.binning import make_bins
 from jaxboost.tree.constraints import read_constraints
@@ -40,106 +61,183 @@ class Setup(NamedTuple):
 
     problem: Problem
     state: State
+    rates: Float[Array | np.ndarray, "rounds k"]
     intercept: Any
     spec: Spec
     labels: dict[str, list[str]]
 
 
+class _Scoring(NamedTuple):
+    """What turns any set of rows into an objective and its given scores."""
+
+    loss: Loss
+    metrics: list[Metric]
+    n_outputs: int | None
+    loss_params: Any
+    earlier: Model | None
+    shift: Shift
+
+    def margins(self, rows: Data) -> Float[Array, "k n"]:
+        return start.margins(rows, self.shift, self.earlier, rows.padded_rows)
+
+
 def set_up(loss: Loss, data: Data, evals: dict[str, Data], params: Params) -> Setup:
     check_combination(loss, data, evals, params)
-    n_outputs, earlier = _count_outputs(loss, data), params.init_model
-    k, size, loss_params = n_outputs or 1, padded_size(len(data)), None
-    metrics = evaluation.read_metrics(params.eval_metric, loss) if evals else []
-    data = _weigh_positives(data, params.scale_pos_weight)
+    n_outputs, earlier = count_outputs(loss, data), params.init_model
+    data, k = _weigh_positives(data, params.scale_pos_weight), n_outputs or 1
     if earlier is not None:
         check_init_model(earlier, data, n_outputs, params)
-
-    shift, metrics = evaluation.centre_targets(
-        loss, metrics, params.eval_metric is not None, data, n_outputs, loss_params
-    )
-    objective = bind(loss, shift.apply(data), n_outputs, size, loss_params)
-    if loss.link is not None:
-        trace_link(
-            loss.link, np.zeros((1, k) if n_outputs else 1, real_dtype()), data.extras, loss_params
-        )
+    first_round = np.int32(0 if earlier is None else earlier.best_iteration + 1)
+    rates = read_rates(params.learning_rate, int(first_round), params.n_estimators, k)
+    scoring = _choose_scoring(loss, data, n_outputs, bool(evals), params)
+    objective = _bind(scoring, data)
 
     schema = data.features[1] if earlier is None else earlier.spec.schema
     constraints = read_constraints(
         params.monotone_constraints, params.interaction_constraints, schema, k
     )
-    kernels = choose_kernels(params.kernels, params.n_jobs)
-    bins = _bins(data, schema, params, kernels)
-    if objective.coupled:
-        y = np.zeros(len(data)) if data.y is None else data.y
-        identity = row_identities(bins, pad_rows(as_real(y).reshape(len(data), -1), size))
-        objective = replace(objective, identity=identity)
-
-    objective, margin = jax.device_put((objective, start.margins(data, shift, earlier, size)))
-    if earlier is None:
-        added = intercept = start.choose_intercept(
-            loss, params.base_score, objective, margin, data, shift, params.random_state
-        )
+    kernels, bins, columns, design = choose_kernels(params.kernels, params.n_jobs), None, None, None
+    if params.booster == "gblinear":
+        columns, design = _standardise(data, schema, params)
     else:
-        added = np.zeros(k, real_dtype())
-        intercept = as_real(earlier.intercept + (np.array(earlier.spec.offset) - shift.offset))
+        bins = _bins(data, schema, params, kernels)
+        objective = _identify_rows(objective, bins, data)
+
+    objective, margin = jax.device_put((objective, scoring.margins(data)))
+    added, intercept = _choose_intercept(scoring, objective, margin, data, params)
     scores = margin + added[:, None]
-    jitter = start.choose_jitter(objective, scores)
-    first = (
-        scores + jitter * noise(objective.identity, params.random_state, scores)
-        if objective.coupled
-        else scores
-    )
-    diagnostics.check_start(objective, first, data)
-    if params.step == "newton":
-        diagnostics.check_newton(objective, first)
+    jitter = _check_start(objective, scores, data, params)
+    features, scorers, eval_scores = _bind_evals(scoring, evals, data, schema, columns, added)
+    descent = None
+    if columns is not None:
+        descent, intercept = _start_linear(columns, earlier, intercept)
 
-    eval_features, scorers, eval_scores = [], [], []
-    for name, rows in evals.items():
-        with naming_set(name):
-            check_eval_set(loss, rows, data)
-            eval_size = padded_size(len(rows))
-            eval_features.append(
-                to_device(as_matrix(rows.aligned(schema), schema.missing), eval_size)
-            )
-            scorers.append(make_scorer(loss, metrics, shift.apply(rows), n_outputs, loss_params))
-            eval_scores.append(start.margins(rows, shift, earlier, eval_size) + added[:, None])
-            diagnostics.check_start(scorers[-1].objective, eval_scores[-1], rows, training=False)
-
-    watched = len(metrics) if params.eval_metric is not None else 0
-    sign = -1 if watched and metrics[-1].maximize else 1
-    stopping = Stopping(
-        np.int32(watched), as_real(sign), np.int32(params.early_stopping_rounds or 2**31 - 1)
-    )
-    first_round = np.int32(0 if earlier is None else earlier.best_iteration + 1)
-    group = None if data.group is None else pad_rows(data.group, size)
     problem = Problem(
-        bins,
-        objective,
-        group,
-        constraints,
-        tuple(eval_features),
-        tuple(scorers),
-        stopping,
-        first_round,
-        params,
-        kernels,
-        k,
+        bins=bins,
+        objective=objective,
+        group=None if data.group is None else pad_rows(data.group, data.padded_rows),
+        constraints=constraints,
+        eval_features=features,
+        scorers=scorers,
+        stopping=_stopping(scoring.metrics, params),
+        first_round=first_round,
+        params=params,
+        kernels=kernels,
+        n_outputs=k,
+        columns=columns,
+        design=design,
     )
-    guards, best = (
-        safeguards.unmeasured(k, real_dtype()),
-        Best(as_real(np.inf), first_round - np.int32(1)),
-    )
-    state = State(first_round, scores, tuple(eval_scores), guards, jitter, best)
-    needs_margin = data.base_margin is not None
-    offset = tuple(shift.offset.tolist())
+    guards, best = safeguards.unmeasured(k, real_dtype()), Best(as_real(np.inf), first_round - 1)
+    state = State(first_round, scores, eval_scores, guards, jitter, best, descent)
+    offset, needs_margin = tuple(scoring.shift.offset.tolist()), data.base_margin is not None
     spec = Spec(
         schema, loss.link, n_outputs, offset, needs_margin, problem.trees_per_round, params.n_jobs
     )
-    labels = {name: ["loss", *(metric.label for metric in metrics)] for name in evals}
-    return Setup(*jax.device_put((problem, state)), intercept, spec, labels)
+    labels = {name: ["loss", *(metric.label for metric in scoring.metrics)] for name in evals}
+    return Setup(*jax.device_put((problem, state)), rates, intercept, spec, labels)
 
 
-def _count_outputs(loss: Loss, data: Data) -> int | None:
+def _choose_scoring(
+    loss: Loss, data: Data, n_outputs: int | None, has_evals: bool, params: Params
+) -> _Scoring:
+    metrics, loss_params = read_metrics(params.eval_metric, loss) if has_evals else [], None
+    asked = params.eval_metric is not None
+    shift, metrics = centre_targets(loss, metrics, asked, data, n_outputs, loss_params)
+    return _Scoring(loss, metrics, n_outputs, loss_params, params.init_model, shift)
+
+
+def _bind(scoring: _Scoring, data: Data) -> Objective:
+    loss, _, n_outputs, loss_params, _, shift = scoring
+    objective = bind(loss, shift.apply(data), n_outputs, data.padded_rows, loss_params)
+    if loss.link is not None:  # a mistake in it should show before training, not after
+        raw = np.zeros((1, n_outputs) if n_outputs else 1, real_dtype())
+        trace_link(loss.link, raw, data.extras, loss_params)
+    return objective
+
+
+def _identify_rows(objective: Objective, bins: Bins, data: Data) -> Objective:
+    if not objective.coupled:
+        return objective
+    y = np.zeros(len(data)) if data.y is None else data.y
+    y = pad_rows(as_real(y).reshape(len(data), -1), data.padded_rows)
+    return replace(objective, identity=row_identities(bins, y))
+
+
+def _choose_intercept(
+    scoring: _Scoring, objective: Objective, margin: Array, data: Data, params: Params
+) -> tuple[Float[Array, " k"], Float[Array, " k"]]:
+    """What to add to the margins, which hold an earlier model already, and the new intercept."""
+    earlier, shift = scoring.earlier, scoring.shift
+    if earlier is not None:
+        intercept = earlier.intercept + (np.array(earlier.spec.offset) - shift.offset)
+        return as_real(np.zeros(len(margin))), as_real(intercept)
+    intercept = start.choose_intercept(
+        scoring.loss, params.base_score, objective, margin, data, shift, params.random_state
+    )
+    return intercept, intercept
+
+
+def _check_start(objective: Objective, scores: Array, data: Data, params: Params) -> Array:
+    """Check the loss where the first round will differentiate it, and return its jitter."""
+    jitter = start.choose_jitter(objective, scores)
+    if objective.coupled:
+        scores = scores + jitter * noise(objective.identity, params.random_state, scores)
+    diagnostics.check_start(objective, scores, data)
+    if params.step == "newton":
+        diagnostics.check_newton(objective, scores)
+    return jitter
+
+
+def _bind_evals(
+    scoring: _Scoring,
+    evals: dict[str, Data],
+    training: Data,
+    schema: Schema,
+    columns: Columns | None,
+    added: Float[Array, " k"],
+) -> tuple[tuple, tuple[Scorer, ...], tuple[Array, ...]]:
+    """Each set's features, scorer and starting scores."""
+    loss, metrics, n_outputs, loss_params, _, shift = scoring
+    features, scorers, scores = [], [], []
+    for name, rows in evals.items():
+        with naming_set(name):
+            check_eval_set(loss, rows, training)
+            X, size = rows.aligned(schema), rows.padded_rows
+            features.append(
+                to_device(as_matrix(X, schema.missing), size)
+                if columns is None
+                else make_design(X, columns, size)
+            )
+            scorers.append(make_scorer(loss, metrics, shift.apply(rows), n_outputs, loss_params))
+            scores.append(scoring.margins(rows) + added[:, None])
+            diagnostics.check_start(scorers[-1].objective, scores[-1], rows, training=False)
+    return tuple(features), tuple(scorers), tuple(scores)
+
+
+def _stopping(metrics: list[Metric], params: Params) -> Stopping:
+    watched = len(metrics) if params.eval_metric is not None else 0
+    sign = -1 if watched and metrics[-1].maximize else 1
+    patience = params.early_stopping_rounds or 2**31 - 1
+    return Stopping(np.int32(watched), as_real(sign), np.int32(patience))
+
+
+def _standardise(data: Data, schema: Schema, params: Params) -> tuple[Columns, Design]:
+    check_linear(schema, params)
+    X = data.features[0] if params.init_model is None else data.aligned(schema)
+    columns = measure_columns(X, data.weight)
+    return columns, make_design(X, columns, data.padded_rows)
+
+
+def _start_linear(columns: Columns, earlier: Any, intercept: Any) -> tuple[Descent, Any]:
+    """The first coefficients, and the intercept about the centre of these rows."""
+    if earlier is None:
+        return start_descent(as_real(np.zeros((len(intercept), len(columns.scale) + 1)))), intercept
+    coef = as_real(earlier.linear.coef * columns.scale)
+    moved = earlier.linear.coef @ (columns.centre - earlier.linear.centre)
+    return start_descent(pad_rows(coef.T, len(coef.T) + 1, 0).T), as_real(intercept + moved)
+
+
+def count_outputs(loss: Loss, data: Data) -> int | None:
     if loss.check is not None and not is_traced(data.y):
         if data.y is None:
             raise ValueError("This loss needs targets: pass y.")
@@ -153,7 +251,8 @@ def _count_outputs(loss: Loss, data: Data) -> int | None:
         ) from None
     if n_outputs is not None and n_outputs > MAX_OUTPUTS:
         raise ValueError(
-            f"The loss has {n_outputs:,} outputs, and the limit is {MAX_OUTPUTS:,}. Are the labels 0, 1, 2, ...?"
+            f"The loss has {n_outputs:,} outputs, and the limit is {MAX_OUTPUTS:,}. "
+            "Are the labels 0, 1, 2, ...?"
         )
     return None if n_outputs is None else int(n_outputs)
 
@@ -183,12 +282,13 @@ def _bins(data: Data, schema: Schema, params: Params, kernels: Kernels) -> Bins:
         "approx": max(params.max_bin, APPROX_FINE_BINS),
         "exact": None,
     }[params.tree_method]
-    key = max_bin, type(kernels), schema
+    key = max_bin, type(kernels), schema, data.padded_rows
     if key in data.bins:
         return data.bins[key]
     X = data.features[0] if params.init_model is None else data.aligned(schema)
+    arguments = X, schema, max_bin, kernels, thread_count(params.n_jobs), data.padded_rows
     if is_traced(X):
-        return make_bins(X, schema, max_bin, kernels, thread_count(params.n_jobs))
+        return make_bins(*arguments)
     with jax.ensure_compile_time_eval():  # so that what is kept belongs to no transformation
-        data.bins[key] = make_bins(X, schema, max_bin, kernels, thread_count(params.n_jobs))
+        data.bins[key] = make_bins(*arguments)
     return data.bins[key]

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxboost.data.features import read_features, read_marker
+from jaxboost.data.padding import padded_size
 from jaxboost.data.schema import Schema
 from jaxboost.data.tables import is_missing
 from jaxboost.pytrees import is_traced
@@ -54,6 +55,7 @@ class Data:
         self.base_margin = None if base_margin is None else _read_margin(base_margin, n)
         self.extras = _read_extras(extras, n)
         self.group = None if group is None else _read_group(group, n)
+        self.padded_rows = padded_size(n)  # folds raise it, to share one compiled program
         self.bins: dict[Any, Any] = {}
 
     @cached_property

@@ -16,8 +16,18 @@ from jaxboost.kernels.xla import XlaKernels
 from jaxboost.pytrees import is_traced
 
 
-def make_bins(X: Any, schema: Schema, max_bin: int | None, kernels: Kernels, threads: int) -> Bins:
-    """Bin the result of `read_features`. With `max_bin=None`, every distinct value is a bin."""
+def make_bins(
+    X: Any,
+    schema: Schema,
+    max_bin: int | None,
+    kernels: Kernels,
+    threads: int,
+    size: int | None = None,
+) -> Bins:
+    """Bin the result of `read_features`. With `max_bin=None`, every distinct value is a bin.
+
+    `size` is the number of rows with padding.
+    """
     matrix, n_levels = as_matrix(X, schema.missing), schema.n_levels
 
     def sketch(values: Any, room: int | None = None) -> Layout:
@@ -41,7 +51,7 @@ def make_bins(X: Any, schema: Schema, max_bin: int | None, kernels: Kernels, thr
         widest = int(np.diff(layout.start).max())
     widest = max(256, 1 << (widest - 1).bit_length())
     cells = binner.assign_bins(
-        matrix, layout, padded_size(X.shape[0]), np.min_scalar_type(widest - 1)
+        matrix, layout, size or padded_size(X.shape[0]), np.min_scalar_type(widest - 1)
     )
     cells = jax.device_put(cells, may_alias=True)
     level_words = -(-int(n_levels.max() + 1) // 32)

@@ -1,0 +1,177 @@
+"""A round of the linear booster: a quasi-Newton step on all coefficients, with a line search.
+
+The direction is L-BFGS's, so correlated features cost few more rounds, and a round costs two
+products with X. For the L1 penalty a coefficient keeps its sign within a round, and stops at zero.
+Coefficients here are those of the standardised features, with the bias last.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.sparse.linalg import cg
+from jaxtyping import Array, Bool, Float
+
+from jaxboost.boosting.one_tree import Derivatives
+from jaxboost.boosting.problem import Problem
+from jaxboost.kernels.gain import clip, ratio
+from jaxboost.step.line_search import find_crossing, slopes_along
+
+_MEMORY = 8
+_SLOPE_LEFT = 0.1  # the line search ends at this share of the first slope
+_HALVINGS = 12
+_SOLVER_STEPS = 50
+_ROUNDING = 8  # in units of the last place: a slope or a rise below this is noise
+
+
+class Descent(NamedTuple):
+    """The coefficients, and what recent rounds showed of the curvature.
+
+    Attributes:
+        gradient: That of the loss and the L2 penalty, before the last step.
+        steps: The last steps, newest first.
+        changes: What each step but the newest did to the gradient.
+    """
+
+    coef: Float[Array, "k f+1"]
+    gradient: Float[Array, "k f+1"]
+    steps: Float[Array, "memory k f+1"]
+    changes: Float[Array, "memory-1 k f+1"]
+
+
+def start_descent(coef: Float[Array, "k f+1"]) -> Descent:
+    zeros = np.zeros((_MEMORY, *coef.shape), coef.dtype)
+    return Descent(coef, zeros[0], zeros, zeros[1:])
+
+
+def linear_step(
+    problem: Problem, at: Derivatives, last: Descent, rate: Float[Array, " k"]
+) -> tuple[Descent, Float[Array, "k n"]]:
+    """The state after one round, and what the round adds to the training scores."""
+    design, coef, (l1, l2) = problem.design, last.coef, _penalties(problem)
+    gradient = design.transpose_times(at.g) + l2 * coef
+    # The steepest slope of the whole objective, which the L1 penalty cancels inside its kink.
+    slope = gradient + jnp.where(coef == 0, clip(-gradient, -l1, l1), l1 * jnp.sign(coef))
+    free = jnp.append(problem.columns.varies, True) & (rate[:, None] != 0)
+    free &= (coef != 0) | (slope != 0) | (l1 == 0)
+    changes = lax.stop_gradient(jnp.concatenate([(gradient - last.gradient)[None], last.changes]))
+    curvature = jnp.abs(at.h).sum(axis=1, keepdims=True) + l2
+
+    direction = _direction(*lax.stop_gradient((slope, curvature, free, last.steps, changes)))
+    direction = jnp.where((coef == 0) & (l1 > 0) & (direction * slope >= 0), 0, direction)
+    whole, step, moves = _search(*lax.stop_gradient((problem, at, coef, slope, direction, rate)))
+    steps = jnp.concatenate([step[None], last.steps[:-1] * (step != 0).any()])
+    inputs = design, at.h, l2, free, coef, slope, rate, whole
+    step, moves = _as_newton_step(step, moves, (coef + step == 0) & (l1 > 0), inputs)
+    return Descent(coef + step, lax.stop_gradient(gradient), steps, changes[:-1]), moves
+
+
+def _penalties(problem: Problem) -> tuple[Float[Array, " f+1"], Float[Array, " f+1"]]:
+    """As in XGBoost, penalties are set against the mean loss. The bias has none."""
+    objective, params, scale = problem.objective, problem.params, problem.columns.scale
+    total = objective.weight.sum()
+    if objective.coupled:
+        total = sum(1 if batch.rows is None else len(batch.rows) for batch in objective.batches)
+    l2 = 0 if params.reg_lambda is None else params.reg_lambda
+    per_unit = jnp.append(1 / scale, 0)
+    return total * params.reg_alpha * per_unit, total * l2 * per_unit * per_unit
+
+
+def _direction(
+    slope: Array, curvature: Array, free: Bool[Array, "k f+1"], steps: Array, changes: Array
+) -> Float[Array, "k f+1"]:
+    """The two loops of L-BFGS over the free coefficients, in units that make `curvature` one."""
+    unit = ratio(free.astype(slope.dtype), jnp.sqrt(curvature))
+    steps, changes = steps * free * jnp.sqrt(curvature), changes * unit
+    bends, sizes = (steps * changes).sum(axis=(1, 2)), (steps * steps).sum(axis=(1, 2))
+    usable = bends > _ROUNDING * jnp.finfo(slope.dtype).eps * sizes
+    pairs = steps, changes, ratio(1.0, bends * usable)
+
+    def strip(vector: Array, pair: tuple) -> tuple[Array, Array]:
+        step, change, inverse = pair
+        along = inverse * (step * vector).sum()
+        return vector - along * change, along
+
+    def restore(vector: Array, pair: tuple) -> tuple[Array, None]:
+        step, change, inverse, along = pair
+        return vector + (along - inverse * (change * vector).sum()) * step, None
+
+    vector, alongs = lax.scan(strip, -slope * unit, pairs)
+    vector *= jnp.where(usable[0], ratio(bends[0], (changes[0] ** 2).sum()), 1)
+    return unit * lax.scan(restore, vector, (*pairs, alongs), reverse=True)[0]
+
+
+def _search(
+    problem: Problem, at: Derivatives, coef: Array, slope: Array, direction: Array, rate: Array
+) -> tuple[Float[Array, "k f+1"], Float[Array, "k f+1"], Float[Array, "k n"]]:
+    """The best step along `direction`, the one to take, and what that adds to the scores."""
+    objective, design, (l1, l2) = problem.objective, problem.design, _penalties(problem)
+    along, noise = design.times(direction), _ROUNDING * jnp.finfo(coef.dtype).eps
+    initial, was_finite = (slope * direction).sum(), (at.g != 0).any(axis=0)
+    pulls = at.g * along
+
+    def slope_at(distance: Array) -> Array:
+        slopes = slopes_along(*objective.evaluate(at.scores + distance * along), along, was_finite)
+        return initial + (slopes - pulls).sum() + distance * (l2 * direction**2).sum()
+
+    flat = jnp.maximum(_SLOPE_LEFT * jnp.abs(initial), noise * jnp.abs(pulls).sum())
+    distance = find_crossing(
+        slope_at, initial[None], jnp.ones(1, coef.dtype), flat=flat, tolerance=1e-2, max_trials=24
+    ).distance
+    whole, share = distance * direction, distance * rate[:, None]
+
+    def stop_at_zero(share: Array) -> Array:
+        step = share * direction
+        return jnp.where((l1 > 0) & (coef * (coef + step) < 0), -coef, step)
+
+    def bent() -> tuple[Array, Array]:
+        """Stopping at zero leaves the line that was searched, so the objective can rise."""
+        before = objective.terms(at.scores)
+        before = jnp.where(jnp.isfinite(before), before, jnp.nan)
+
+        def attempt(loop: tuple) -> tuple:
+            step = stop_at_zero(share * 0.5 ** loop[0].astype(coef.dtype))
+            moves = design.times(step)
+            after = objective.terms(at.scores + moves)
+            rise = jnp.where(jnp.isnan(before), 0, after - before).sum()
+            rise += (l1 * (abs(coef + step) - abs(coef)) + l2 * step * (coef + step / 2)).sum()
+            return loop[0] + 1, rise <= noise * jnp.nansum(jnp.abs(before)), step, moves
+
+        start = jnp.int32(0), jnp.bool_(False), direction, along
+        _, fell, step, moves = lax.while_loop(
+            lambda loop: ~loop[1] & (loop[0] < _HALVINGS), attempt, start
+        )
+        return step * fell, moves * fell
+
+    crosses = (stop_at_zero(share) != share * direction).any()
+    return whole, *lax.cond(crosses, bent, lambda: (share * direction, share * along))
+
+
+@jax.custom_jvp
+def _as_newton_step(step: Array, moves: Array, zeroed: Array, inputs: tuple) -> tuple[Array, Array]:
+    """Pass a step through, but differentiate it as Newton's, as searches have no useful derivative.
+
+    Round by round, the derivative of the coefficients then tends to that of the optimum.
+    """
+    return step, moves
+
+
+@_as_newton_step.defjvp
+def _newton_jvp(primals: tuple, tangents: tuple) -> Any:
+    step, moves, zeroed, (design, h, l2, free, _, _, rate, whole) = primals
+    design_dot, _, _, _, coef_dot, slope_dot, rate_dot, _ = tangents[3]
+    free &= ~zeroed
+
+    def hessian_times(vector: Array) -> Array:
+        vector = free * vector
+        return free * (design.transpose_times(h * design.times(vector)) + l2 * vector)
+
+    unit = ratio(1.0, jnp.abs(h).sum(axis=1, keepdims=True) + l2)
+    newton = -cg(hessian_times, free * slope_dot, M=lambda v: unit * v, maxiter=_SOLVER_STEPS)[0]
+    step_dot = jnp.where(zeroed, -coef_dot, rate[:, None] * newton + rate_dot[:, None] * whole)
+    moves_dot = design.times(step_dot)
+    if design.full is None:  # only a dense X can be traced
+        moves_dot += step[:, :-1] @ design_dot.dense.T
+    return (step, moves), (step_dot, moves_dot)
