@@ -60,6 +60,14 @@ def test_mixture_density_finds_both_modes_and_their_weights(rng, shift, scale):
     assert np.median(deviation, axis=0) / scale == pytest.approx(0.3, rel=0.15)
 
 
+def test_mixture_density_starts_from_both_modes_whatever_the_seed(rng):
+    y = rng.choice([-2, 2], N) + B[TRAIN] + rng.normal(0, 0.3, N)
+    for seed in range(0, 40, 4):
+        params = {"n_estimators": 0, "max_depth": 3, "random_state": seed, "verbose": 0}
+        start = jb.fit(mixture_density(2), X[TRAIN], y, **params).predict(X[:1])[0]
+        assert np.sort(start[1]) == pytest.approx([-2, 2], abs=0.1)
+
+
 def test_zero_inflated_tells_excess_zeros_from_a_low_rate(rng):
     excess, rate = expit(2 * A - 0.5), np.exp(1 + B)
     found = learn(zero_inflated, rng.poisson(rate) * (rng.random(2 * N) > excess))

@@ -16,6 +16,7 @@ from jaxboost.step.noise import noise
 from jaxboost.step.objective import Objective, finite_or_zero
 
 _MAX_SWEEPS = 25
+_PARTINGS = 4
 _SMALLEST_STEP = 1e-20
 # Of several outputs, each stops once this share of its slope is left. One that saturates while the
 # others are still wrong can then come back.
@@ -34,8 +35,25 @@ def find_intercept(
     twinned = _twinned(objective, margin, constant)
     if not is_traced(twinned) and not twinned.any():
         return constant
-    parted = _descend(objective, margin, _part(objective, margin, constant, twinned, seed))
-    return jnp.where(twinned.any(), parted, constant)
+
+    def best_parting() -> Array:  # an unlucky one loses a component for good
+        starts = [_part(objective, margin, constant, twinned, seed ^ i) for i in range(_PARTINGS)]
+        return _lowest(
+            objective, margin, jnp.stack([_descend(objective, margin, s) for s in starts])
+        )
+
+    if is_traced(twinned):
+        return lax.cond(twinned.any(), best_parting, lambda: constant)
+    return best_parting()
+
+
+@jax.jit
+def _lowest(objective: Objective, margin: Array, constants: Array) -> Float[Array, " k"]:
+    def value(constant: Array) -> Array:
+        terms, g = objective.evaluate(margin + constant[:, None])
+        return jnp.where(jnp.isfinite(terms.sum() + g.sum()), terms.sum(), jnp.inf)
+
+    return constants[jnp.argmin(lax.map(value, constants))]
 
 
 @jax.jit
