@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from jaxboost.boosting.evaluation import metric_arguments, read_metrics
 from jaxboost.config import Params, read_params
 from jaxboost.data.dataset import Data
@@ -104,13 +106,16 @@ def check_eval_set(loss: Loss, rows: Data, training: Data) -> None:
         )
     if loss.check is not None and rows.y is not None and not is_traced(rows.y):
         loss.check(rows.y)
-    if callable(loss.n_outputs) and rows.y is not None and not is_traced((rows.y, training.y)):
-        row = rows.y.argmax()
-        if rows.y.ndim == 1 and (loss.n_outputs(rows.y) or 1) > (loss.n_outputs(training.y) or 1):
-            raise ValueError(
-                f"y is {rows.y[row]} in row {row}, above every label in training. Drop the row, "
-                "or make room for its class with dataclasses.replace(loss, n_outputs=...)."
-            )
+    _check_labels_are_known(loss.n_outputs, rows.y, training.y)
+
+
+def _check_labels_are_known(count_outputs: Any, y: Any, training_y: Any) -> None:
+    if callable(count_outputs) and np.ndim(y) == 1 and not is_traced((y, training_y)):
+        _refuse(
+            (count_outputs(y) or 1) > (count_outputs(training_y) or 1),
+            f"y is {y.max()} in row {y.argmax()}, above every label in training. Drop the row, or "
+            "make room for its class with dataclasses.replace(loss, n_outputs=...).",
+        )
 
 
 def check_init_model(model: Any, data: Data, n_outputs: int | None, params: Params) -> None:

@@ -1,7 +1,7 @@
 """Evaluation sets: their loss and metrics in each round, and the round that was best."""
 
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from contextlib import contextmanager
 from itertools import compress
 from typing import Any, NamedTuple
@@ -88,7 +88,7 @@ def read_evals(evals: Any) -> dict[str, Data]:
 
 
 @contextmanager
-def naming_set(name: str) -> Iterator[None]:
+def naming_set(name: str) -> Generator[None]:
     """Say which evaluation set an error is about."""
     try:
         yield
@@ -129,9 +129,7 @@ def centre_targets(
 
     def values_at(rows: Data, scores: np.ndarray) -> np.ndarray:
         scorer = make_scorer(loss, metrics, rows, n_outputs, params)
-        return np.asarray(
-            scorer.values(as_real(scores[:, None] + np.zeros(rows.padded_rows)))
-        )
+        return np.asarray(scorer.values(as_real(scores[:, None] + np.zeros(rows.padded_rows))))
 
     needed = np.array([True] + [required] * len(metrics))
     with jax.ensure_compile_time_eval():

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxboost.data.dataset import Data
 from jaxboost.data.padding import pad_rows
-from jaxboost.losses.loss import Loss
+from jaxboost.losses import Likelihood, Loss
 from jaxboost.model.model import Model
 from jaxboost.model.spec import margin_rows
 from jaxboost.pytrees import as_real, is_traced, real_dtype
@@ -30,7 +30,7 @@ def margins(data: Data, shift: Shift, init_model: Model | None, size: int) -> Fl
     elif data.base_margin is not None:
         scores = margin_rows(data.base_margin, k).T - shift.margin
     else:
-        return np.zeros((k, size), real_dtype())
+        return as_real(np.zeros((k, size), real_dtype()))
     return pad_rows(as_real(scores), size).T
 
 
@@ -60,7 +60,8 @@ def choose_intercept(
         )
     if base_score is not None:
         return as_real(_read_score(name, base_score, k) - shift.offset)
-    intercept = find_intercept(objective, margin, _guesses(shift.apply(data).y), seed)
+    guesses = _guesses(shift.apply(data).y)
+    intercept = find_intercept(objective, margin, guesses, seed, isinstance(loss, Likelihood))
     singular = choose_jitter(objective, margin) > 0
     intercept = jnp.where(singular, 0, intercept) if objective.coupled else intercept
     diagnostics.check_bounded(objective, margin, intercept)

@@ -139,6 +139,6 @@ def size_classes(group: Any) -> list[tuple[np.ndarray, np.ndarray]]:
     batches = []
     for size_class in np.unique(classes):
         size, start = sizes[classes == size_class, None], starts[classes == size_class, None]
-        place = np.arange(size.max())
+        place = np.arange(np.max(size))
         batches.append((order[start + np.minimum(place, size - 1)], place < size))
     return batches

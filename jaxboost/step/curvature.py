@@ -33,7 +33,8 @@ def diagonal(
         return jnp.zeros_like(scores)
     if k == 1 and not objective.coupled:
         (batch,) = objective.batches
-        hessian = jax.hessian(lambda pred, *rest: batch.curvature(pred[None], *rest))
+        fn: Any = batch.curvature
+        hessian = jax.hessian(lambda pred, *rest: fn(pred[None], *rest))
         per_row = jax.vmap(hessian, (0, 0, None))(
             off_zero(scores[0]), batch.inputs, objective.params
         )

@@ -38,7 +38,7 @@ def check_start(
     if not (finite & smooth).all():
         targets.blame_non_finite(objective, data, find_broken)
     if not finite.all() and (training or not objective.coupled):
-        row = int(finite.argmin())
+        row = int(np.argmin(finite))
         where = "" if objective.coupled else f" in {describe_row(data, row)}"
         raise ValueError(
             f"The loss is {terms[row]}{where} at the starting score {np.asarray(scores)[:, row]}: "
@@ -48,9 +48,9 @@ def check_start(
     if training and not smooth.all():
         raise ValueError(
             "The loss is finite but its gradient is NaN or infinite in "
-            f"{describe_row(data, int(smooth.argmin()))}. jnp.where differentiates both branches, "
-            "so make the unused one safe as well: jnp.where(ok, jnp.log(jnp.where(ok, x, 1)), 0). "
-            "sqrt and norm fail likewise at 0."
+            f"{describe_row(data, int(np.argmin(smooth)))}. jnp.where differentiates both "
+            "branches, so make the unused one safe as well: "
+            "jnp.where(ok, jnp.log(jnp.where(ok, x, 1)), 0). sqrt and norm fail likewise at 0."
         )
     targets.refuse_hidden_nan(objective, scores, data, g)
     targets.refuse_bad_indices(objective, scores, data, (terms != 0) | (g != 0).any(axis=0))
@@ -97,7 +97,7 @@ def check_progress(objective: Objective, scores: Array, data: Data, n_rounds: in
     pulling = np.isfinite(g).all(axis=0) & (g != 0).any(axis=0)
     broken = np.isinf(terms) | (np.isnan(terms) & pulling) | objective.coupled
     broken |= ~np.isfinite(raw).all(axis=0)
-    row = int(broken.argmax() if broken.any() else np.isnan(terms).argmax())
+    row = int(np.argmax(broken if broken.any() else np.isnan(terms)))
     where = "" if objective.coupled else f" in {describe_row(data, row)}, at score {raw[:, row]}"
     message = (
         f"After {n_rounds} rounds the loss is {terms[row]}{where}: it overflowed or left its "

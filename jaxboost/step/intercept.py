@@ -11,12 +11,14 @@ from jaxtyping import Array, Bool, Float
 
 from jaxboost.pytrees import is_traced
 from jaxboost.step import safeguards
+from jaxboost.step.inspection import inspect
 from jaxboost.step.line_search import find_crossing, slopes_along
 from jaxboost.step.noise import noise
 from jaxboost.step.objective import Objective, finite_or_zero
 
 _MAX_SWEEPS = 25
 _PARTINGS = 4
+_ALWAYS_APART, _MOST_APART = 16, 64
 _SMALLEST_STEP = 1e-20
 # Of several outputs, each stops once this share of its slope is left. One that saturates while the
 # others are still wrong can then come back.
@@ -24,11 +26,20 @@ _SLOPE_LEFT = 1e-4
 
 
 def find_intercept(
-    objective: Objective, margin: Float[Array, "k n"], guesses: Float[Array, " guesses"], seed: Any
+    objective: Objective,
+    margin: Float[Array, "k n"],
+    guesses: Float[Array, " guesses"],
+    seed: Any,
+    mixed: bool,
 ) -> Float[Array, " k"]:
-    """Start from one of `guesses`, the first of which is zero, and descend."""
+    """Start from one of `guesses`, the first of which is zero, and descend.
+
+    `mixed` says that the outputs are known to be of different kinds.
+    """
     objective, margin, guesses = lax.stop_gradient((objective, margin, guesses))
-    constant = _descend(objective, margin, _best_guess(objective, margin, guesses))
+    start = _best_guess(objective, margin, guesses)
+    blocks = _choose_blocks(objective, margin, start, mixed)
+    constant = _descend(objective, margin, start, blocks)
     if len(margin) == 1:
         return constant
     # Outputs with one gradient, such as a mixture's components, would otherwise never part.
@@ -39,7 +50,7 @@ def find_intercept(
     def best_parting() -> Array:  # an unlucky one loses a component for good
         starts = [_part(objective, margin, constant, twinned, seed ^ i) for i in range(_PARTINGS)]
         return _lowest(
-            objective, margin, jnp.stack([_descend(objective, margin, s) for s in starts])
+            objective, margin, jnp.stack([_descend(objective, margin, s, blocks) for s in starts])
         )
 
     if is_traced(twinned):
@@ -54,6 +65,23 @@ def _lowest(objective: Objective, margin: Array, constants: Array) -> Float[Arra
         return jnp.where(jnp.isfinite(terms.sum() + g.sum()), terms.sum(), jnp.inf)
 
     return constants[jnp.argmin(lax.map(value, constants))]
+
+
+def _choose_blocks(
+    objective: Objective, margin: Array, start: Array, mixed: bool
+) -> Bool[np.ndarray, "blocks k"]:
+    """The outputs that move together.
+
+    Moving all at once takes far fewer passes, but suits only outputs of one kind: a location and a
+    scale would mislead each other.
+    """
+    k = len(start)
+    apart = k <= _ALWAYS_APART or mixed
+    if not apart and k <= _MOST_APART:
+        g = inspect(objective, margin + start[:, None])[1]
+        # A softmax's outputs are of one kind, and it shows in gradients that sum to zero.
+        apart = is_traced(g) or np.abs(np.sum(g, axis=0)).sum() > 1e-4 * np.abs(g).sum()
+    return np.eye(k, dtype=bool) if apart else np.ones((1, k), bool)
 
 
 @jax.jit
@@ -91,9 +119,11 @@ def _part(objective: Objective, margin: Array, constant: Array, twinned: Array, 
 
 
 @jax.jit
-def _descend(objective: Objective, margin: Array, start: Float[Array, " k"]) -> Float[Array, " k"]:
+def _descend(
+    objective: Objective, margin: Array, start: Float[Array, " k"], blocks: Bool[Array, "blocks k"]
+) -> Float[Array, " k"]:
     """Minimise over one block of outputs after another until none moves."""
-    blocks, several = jnp.asarray(safeguards.output_blocks(len(start))), len(start) > 1
+    several = len(start) > 1
     precision = 8 * float(np.finfo(margin.dtype).eps) if margin.dtype == np.float32 else 1e-10
     # Losses that couple rows are often shift-invariant, and then their total slope is rounding.
     flatness = 1e-3 if objective.coupled else precision

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.core
 import numpy as np
 from jax.extend.core import Literal
 from jax.tree_util import register_dataclass
