@@ -110,6 +110,13 @@ def test_sparse_timestamps_and_constant_columns():
         assert model.history["same"]["loss"][-1] == pytest.approx(squared(expected, Y).mean(), 1e-4)
 
 
+def test_lasso_with_more_sparse_columns_than_rows():
+    wide = sparse.random_array((N, 1000), density=0.02, rng=0, format="csr")
+    y = wide[:, :50].sum(axis=1) + 0.1 * Y
+    rival = linear_model.Lasso(1e-3, tol=1e-10, max_iter=100_000).fit(wide, y)
+    assert_allclose(fit(squared, wide, y, reg_alpha=1e-3).coef, rival.coef_, atol=1e-3)
+
+
 def test_early_stopping_callbacks_and_the_file(tmp_path):
     seen, target = [], (Y + Y.mean()) / 2  # halfway along the path
     model = fit(

@@ -131,7 +131,7 @@ def _grow(setup: Setup, share: np.ndarray, index: int) -> tuple[Forest, Int[np.n
     problem, n = setup.problem, len(share)
     weight = pad_rows(as_real(share * n), len(problem.objective.weight), 0)
     problem = replace(problem, objective=replace(problem.objective, weight=weight))
-    state = setup.state._replace(round=np.int32(index))  # the round seeds the sampling
+    state = setup.state._replace(round=jnp.int32(index))  # the round seeds the sampling
     rates = as_real(np.ones((1, problem.n_outputs)))
     ((state, outcome),) = run_in_chunks(*jax.device_put((problem, state)), rates)
     return outcome.trees, np.asarray(state.scores)[:, :n].argmax(axis=0)

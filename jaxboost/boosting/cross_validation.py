@@ -138,7 +138,7 @@ def _read_splits(cv: Any, data: Data, seed: Any) -> list[tuple[Rows, Rows]]:
 
 def _shuffled_folds(count: int, data: Data, seed: Any) -> list[tuple[Any, Any]]:
     unit, name = (np.arange(len(data)), "rows") if data.group is None else (data.group, "groups")
-    n_units = int(unit.max(initial=-1)) + 1
+    n_units = len(np.unique(unit))
     if not 2 <= count <= n_units:
         raise ValueError(f"cv must be from 2 to the number of {name}, {n_units:,}, not {count}.")
     fold = (np.random.default_rng(int(seed)).permutation(n_units) % count)[unit]
@@ -151,7 +151,7 @@ def _read_rows(given: Any, n_rows: int) -> Rows:
         rows = np.flatnonzero(rows)
     if not rows.size:
         raise ValueError("Each fold of cv needs at least one training row and one held-out row.")
-    if rows.ndim != 1 or rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= n_rows:
+    if rows.ndim != 1 or rows.dtype.kind not in "iu" or ((rows < 0) | (rows >= n_rows)).any():
         raise ValueError(
             f"cv must give row positions from 0 to {n_rows - 1:,}, or a mask of {n_rows:,} "
             f"booleans, not {rows!r}."
@@ -195,11 +195,12 @@ def _train_together(
     width, mean = len(setup.labels["valid"]), _MeanRecord(setup, params)
     stopping, best = jax.device_get((setup.problem.stopping, setup.state.best))
     stopping = stopping._replace(patience=params.early_stopping_rounds or np.inf)
+    values: Any = np.zeros((0, len(setup.labels), width), np.float32)
     empty = no_trees(1, np.float32)
-    mean.outcomes.append(Outcome(empty, np.zeros((0, len(setup.labels), width), np.float32)))
+    mean.outcomes.append(Outcome(empty, values))
     with Reporter(mean) as reporter:
         for rounds in zip(*map(_each_round, folds, training), strict=True):
-            values = np.mean([values[:, :width] for values in rounds], axis=0)
+            values = sum(own[:, :width] for own in rounds) / len(rounds)
             mean.outcomes.append(Outcome(empty, values[None]))
             best = best.updated(stopping, values, reporter.n_rounds)
             if reporter.report(values[None]) or has_stopped(stopping, reporter.n_rounds, best):

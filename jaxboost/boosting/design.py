@@ -28,7 +28,7 @@ class Columns(NamedTuple):
     centre: Float[Array, " f"]
     scale: Float[Array, " f"]
     varies: Bool[Array, " f"]
-    full: Int[Array, " d"] | None
+    full: Any
 
 
 class Design(NamedTuple):
@@ -42,10 +42,10 @@ class Design(NamedTuple):
 
     dense: Float[Array, "n d"]
     full: Any
-    rows: Int[Array, " entries"]
-    columns: Int[Array, " entries"]
-    values: Float[Array, " entries"]
-    shift: Float[Array, " f"]
+    rows: Int[Array | np.ndarray, " entries"]
+    columns: Int[Array | np.ndarray, " entries"]
+    values: Float[Array | np.ndarray, " entries"]
+    shift: Float[Array | np.ndarray, " f"]
 
     def times(self, coef: Float[Array, "k f+1"]) -> Float[Array, "k n"]:
         slopes, bias = coef[:, :-1], coef[:, -1:]
@@ -63,11 +63,11 @@ class Design(NamedTuple):
         return jnp.concatenate([sums, total], axis=1)
 
 
-def _dot(a: Array, b: Array) -> Array:
+def _dot(a: Any, b: Any) -> Array:
     return jnp.matmul(a, b, precision="highest")  # GPUs otherwise round to ten bits
 
 
-def _sparse_dot(vectors: Array, source: Array, values: Array, target: Array, size: int) -> Array:
+def _sparse_dot(vectors: Array, source: Any, values: Any, target: Any, size: int) -> Array:
     """One output at a time, so that memory follows the entries."""
 
     def one(vector: Array) -> Array:

@@ -42,7 +42,7 @@ class Descent(NamedTuple):
 
 
 def start_descent(coef: Float[Array, "k f+1"]) -> Descent:
-    zeros = np.zeros((_MEMORY, *coef.shape), coef.dtype)
+    zeros: Any = np.zeros((_MEMORY, *coef.shape), coef.dtype)
     return Descent(coef, zeros[0], zeros, zeros[1:])
 
 
@@ -169,7 +169,12 @@ def _newton_jvp(primals: tuple, tangents: tuple) -> Any:
         return free * (design.transpose_times(h * design.times(vector)) + l2 * vector)
 
     unit = ratio(1.0, jnp.abs(h).sum(axis=1, keepdims=True) + l2)
-    newton = -cg(hessian_times, free * slope_dot, M=lambda v: unit * v, maxiter=_SOLVER_STEPS)[0]
+
+    def solve(times: Any, target: Array) -> Array:
+        return cg(times, target, M=lambda vector: unit * vector, maxiter=_SOLVER_STEPS)[0]
+
+    # jax 0.10 cannot transpose a bare `cg` inside a scan.
+    newton = -lax.custom_linear_solve(hessian_times, free * slope_dot, solve, symmetric=True)
     step_dot = jnp.where(zeroed, -coef_dot, rate[:, None] * newton + rate_dot[:, None] * whole)
     moves_dot = design.times(step_dot)
     if design.full is None:  # only a dense X can be traced

@@ -64,7 +64,7 @@ class Record:
         path = [self.setup.state.descent.coef[None], *(outcome.coef for outcome in self.outcomes)]
         xp = jax.numpy if is_traced(path) else np
         coef = xp.concatenate(path)[model.best_iteration + 1 - self.first_round]
-        centre, scale = map(xp.asarray, self.setup.problem.columns[:2])
+        centre, scale = (xp.asarray(a) for a in self.setup.problem.columns[:2])
         linear = Linear(coef[:, :-1] / scale, centre, n_rounds)
         return replace(model, intercept=model.intercept + coef[:, -1], linear=linear)
 

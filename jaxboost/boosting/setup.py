@@ -57,11 +57,11 @@ MAX_OUTPUTS = 10_000
 
 
 class Setup(NamedTuple):
-    """`labels` names each set's columns of `Outcome.values`."""
+    """`labels` names each set's columns of `Outcome.values`. `rates` is `(rounds, outputs)`."""
 
     problem: Problem
     state: State
-    rates: Float[Array | np.ndarray, "rounds k"]
+    rates: Any
     intercept: Any
     spec: Spec
     labels: dict[str, list[str]]
@@ -87,7 +87,7 @@ def set_up(loss: Loss, data: Data, evals: dict[str, Data], params: Params) -> Se
     data, k = _weigh_positives(data, params.scale_pos_weight), n_outputs or 1
     if earlier is not None:
         check_init_model(earlier, data, n_outputs, params)
-    first_round = np.int32(0 if earlier is None else earlier.best_iteration + 1)
+    first_round: Any = np.int32(0 if earlier is None else earlier.best_iteration + 1)
     rates = read_rates(params.learning_rate, int(first_round), params.n_estimators, k)
     scoring = _choose_scoring(loss, data, n_outputs, bool(evals), params)
     objective = _bind(scoring, data)
@@ -218,7 +218,7 @@ def _stopping(metrics: list[Metric], params: Params) -> Stopping:
     watched = len(metrics) if params.eval_metric is not None else 0
     sign = -1 if watched and metrics[-1].maximize else 1
     patience = params.early_stopping_rounds or 2**31 - 1
-    return Stopping(np.int32(watched), as_real(sign), np.int32(patience))
+    return Stopping(*jax.device_put((np.int32(watched), as_real(sign), np.int32(patience))))
 
 
 def _standardise(data: Data, schema: Schema, params: Params) -> tuple[Columns, Design]:
@@ -238,12 +238,14 @@ def _start_linear(columns: Columns, earlier: Any, intercept: Any) -> tuple[Desce
 
 
 def count_outputs(loss: Loss, data: Data) -> int | None:
+    count: Any = loss.n_outputs
+    y: Any = data.y
     if loss.check is not None and not is_traced(data.y):
         if data.y is None:
             raise ValueError("This loss needs targets: pass y.")
         loss.check(data.y)
     try:
-        n_outputs = loss.n_outputs(data.y) if callable(loss.n_outputs) else loss.n_outputs
+        n_outputs = count(y) if callable(count) else count
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError):
         raise TypeError(
             "This loss counts its outputs from y, which is traced. State the number: "
