@@ -221,7 +221,7 @@ class Params:
         None,
         HOST,
         _checked_in_use("None, a name, a function, a `Metric` or a list of them"),
-        "Recorded on each evaluation set. The last drives early stopping; with none, the loss does.",
+        "Recorded on each evaluation set. The last one, or else the loss, drives early stopping.",
     )
     early_stopping_rounds: int | None = _parameter(
         None,
@@ -257,19 +257,19 @@ class Params:
         "auto",
         HOST,
         Range("'auto' or an integer, at least 0", _verbosity),
-        "`'auto'` shows a bar after two seconds, `n` prints each nth round and the last, 0 nothing.",
+        "`'auto'` shows a bar after two seconds, `n` every nth round and the last, 0 nothing.",
     )
 
     def tree_flatten(self) -> tuple[tuple, tuple]:
-        return tuple(
-            tuple(getattr(self, name) for name in _NAMES[kind]) for kind in (TRACED, STATIC)
-        )
+        leaves = tuple(getattr(self, name) for name in _NAMES[TRACED])
+        return leaves, tuple(getattr(self, name) for name in _NAMES[STATIC])
 
     @classmethod
     def tree_unflatten(cls, statics: tuple, leaves: tuple) -> "Params":
         names = _NAMES[TRACED] + _NAMES[STATIC] + _NAMES[HOST]
         values = (*leaves, *statics, *[None] * len(_NAMES[HOST]))
-        return cls(**dict(zip(names, values, strict=True)))
+        given: dict[str, Any] = dict(zip(names, values, strict=True))
+        return cls(**given)
 
 
 PARAMETERS = {entry.name: entry for entry in fields(Params)}

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -60,7 +61,7 @@ def _run_chunk(
 def run_in_chunks(
     problem: Problem, state: State, rates: Float[np.ndarray, "rounds k"]
 ) -> Iterator[tuple[State, Outcome]]:
-    """Yield the state and the compacted outcome of each chunk, until the rounds end or stop early."""
+    """Yield each chunk's state and compacted outcome, until the rounds end or stop early."""
     room = min(_CHUNK_ROUNDS, max(1, _CHUNK_BYTES // _round_bytes(problem)))
     done, count = 0, 1
     while True:
@@ -69,7 +70,7 @@ def run_in_chunks(
         before = int(state.round)
         state, outcome = _run_chunk(problem, state, chunk_rates, np.int32(count))
         ran = int(state.round) - before
-        outcome = jax.tree.map(lambda a: np.asarray(a)[:ran], outcome)
+        outcome = jax.tree.map(itemgetter(slice(ran)), jax.device_get(outcome))
         seconds = time.perf_counter() - started
         yield state, outcome._replace(trees=compact(unstack(outcome.trees)))
         done += ran
@@ -87,8 +88,9 @@ def run_whole(
     size = len(rates) * _round_bytes(problem)
     if size > MAX_PADDED_BYTES:
         raise ValueError(
-            f"Inside a JAX transformation trees keep their full size, here {size / 2**30:.1f} GiB, over "
-            f"the limit of {MAX_PADDED_BYTES >> 30}. Lower max_depth or n_estimators, or set max_leaves."
+            f"Inside a JAX transformation trees keep their full size, here {size / 2**30:.1f} GiB, "
+            f"over the limit of {MAX_PADDED_BYTES >> 30}. Lower max_depth or n_estimators, or set "
+            "max_leaves."
         )
     return _run_whole(problem, state, rates)
 

@@ -3,12 +3,12 @@
 from typing import Any
 
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from jaxboost.pytrees import as_real, is_traced
 
 
-def read_rates(given: Any, first_round: int, n_rounds: int, k: int) -> Float[Array, "rounds k"]:
+def read_rates(given: Any, first_round: int, n_rounds: int, k: int) -> Float[Any, "rounds k"]:
     """A schedule counts the rounds of `init_model`; a list covers the new rounds alone."""
     if callable(given):
         rates = as_real([given(first_round + i) for i in range(n_rounds)]).reshape(
@@ -32,8 +32,8 @@ def read_rates(given: Any, first_round: int, n_rounds: int, k: int) -> Float[Arr
         or rates.shape[:-1] not in ((), (1,), (n_rounds,))
     ):
         raise ValueError(
-            f"learning_rate has shape {rates.shape}. Give one number, one for each of the {n_rounds} "
-            f"rounds, one for each of the {k} outputs, or an array ({n_rounds}, {k})."
+            f"learning_rate has shape {rates.shape}. Give one number, one for each of the "
+            f"{n_rounds} rounds, one for each of the {k} outputs, or an array ({n_rounds}, {k})."
         )
     if is_traced(rates):
         return rates * np.ones((n_rounds, k), rates.dtype)

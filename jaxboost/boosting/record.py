@@ -81,7 +81,7 @@ class Record:
         if xp is np and not (watched < np.inf).any():
             name, labels = list(self.setup.labels.items())[-1]
             raise FloatingPointError(
-                f"{labels[int(stopping.column)]} on evals[{name!r}] was never finite, so early stopping "
-                "cannot choose a round. Check that set's targets, or use another eval_metric."
+                f"{labels[int(stopping.column)]} on evals[{name!r}] was never finite, so early "
+                "stopping cannot choose a round. Check its targets, or use another eval_metric."
             )
         return int(best) if xp is np else best

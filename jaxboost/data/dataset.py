@@ -95,10 +95,7 @@ def as_data(X: Any, y: Any = None, **parts: Any) -> Data:
 
 def per_row(name: str, values: Any, n_rows: int) -> Any:
     """A numeric array with one entry for each row: in NumPy, unless it is traced."""
-    if is_traced(values):
-        values = jax.numpy.asarray(values)
-    else:
-        values = _to_numbers(name, values)
+    values = jax.numpy.asarray(values) if is_traced(values) else _to_numbers(name, values)
     if values.ndim == 0 or len(values) != n_rows:
         raise ValueError(
             f"{name} has shape {values.shape}, but X has {n_rows:,} rows. Give one entry a row, "

@@ -19,7 +19,7 @@ class Nodes(NamedTuple):
         feature: `(nodes,)` int32, zero in a leaf.
         threshold: `(nodes,)` float64.
         missing_left: `(nodes,)` bool.
-        level_set: `(nodes,)` int32 row of `Forest.level_sets`, or -1 unless the split is categorical.
+        level_set: `(nodes,)` int32 row of `Forest.level_sets`, or -1 unless categorical.
         value: `(nodes, width)`, the learning rate included. Zero except in leaves.
         gain: `(nodes,)`, zero in a leaf.
         cover: `(nodes,)` curvature of the node's training rows, summed over outputs.

@@ -40,7 +40,7 @@ def trace_link(
     )
 
 
-def apply_link(link: Any, raw: Float[Array, "n ..."], extras: dict[str, Any], params: Any) -> Any:
+def apply_link(link: Any, raw: Float[Any, "n ..."], extras: dict[str, Any], params: Any) -> Any:
     if link is None:
         return raw
     if link in _BUILT_IN:

@@ -33,7 +33,7 @@ def best_splits(
     running = jnp.cumsum(cells, axis=1)  # it may wrap around between features, and unwraps here
     prefix = running - (running - cells)[:, layout.start[feature]]
 
-    # Candidates run by feature, then by the side for missing values, then by cut: ties go to the first.
+    # Candidates run by feature, then by side for missing values, then by cut. The first wins a tie.
     f = jnp.repeat(feature, 2)
     place = jnp.arange(2 * n_bins) - layout.start[f]
     missing_left = place >= layout.start[f + 1]
