@@ -107,7 +107,7 @@ def per_row(name: str, values: Any, n_rows: int) -> Any:
 def _to_numbers(name: str, values: Any) -> np.ndarray:
     if sparse.issparse(values):
         values = values.toarray()
-    if np.ma.is_masked(values):
+    if isinstance(values, np.ma.MaskedArray) and values.mask.any():
         values = values.astype(float).filled(np.nan)
     try:
         array = np.asarray(values)

@@ -117,7 +117,8 @@ class Model:
             scores = _predict(kernels, forest, to_device(matrix, len(data)), k)
         else:
             scores = jnp.zeros((k, len(data)))
-        scores = scores + self.intercept[:, None] + np.array(spec.offset)[:, None]
+        intercept = self.intercept if is_traced(self.intercept) else np.asarray(self.intercept)
+        scores = scores + intercept[:, None] + np.array(spec.offset)[:, None]
         if data.base_margin is not None:
             scores = scores + margin_rows(data.base_margin, k)
         return _like(data, scores.T if spec.n_outputs else scores[0])
