@@ -124,7 +124,7 @@ def solve_leaves(
     )
     value = clip(step * multiple[:, None], shape.bounds[0, 0], shape.bounds[0, 1])
     if len(monotone):
-        inputs = shape.left, shape.depth, monotone[shape.splits.feature], value, leaves.total_h
+        inputs = shape.left, shape.depth, shape.direction, value, leaves.total_h
         bounds = monotone_bounds(*lax.stop_gradient(inputs))
         value = jnp.where((multiple == 1).all(), newton, clip(value, bounds[:, 0], bounds[:, 1]))
     return jnp.where(used[:, None], value, 0), poor

@@ -14,7 +14,7 @@ from jaxboost.kernels.interface import Kernels, Rules, Sizes, Splits, Window
 from jaxboost.tree.constraints import child_bounds
 from jaxboost.tree.pruning import prune
 from jaxboost.tree.sampling import sample_features
-from jaxboost.tree.shape import Shape, leaf_wise, place_cuts, tree_sizes
+from jaxboost.tree.shape import Shape, leaf_wise, parts_only_missing, place_cuts, tree_sizes
 
 
 class Task(NamedTuple):
@@ -108,7 +108,8 @@ def _root(kernels: Kernels, task: Task, sizes: Sizes) -> _Growth:
     )
     limit = jnp.where(task.params.max_delta_step > 0, task.params.max_delta_step, jnp.inf)
     bounds = jnp.broadcast_to(jnp.stack([-limit, limit])[:, None], (room, 2, k))
-    shape = Shape(jnp.int32(1), index, index, bounds, splits, threshold=None)
+    direction = jnp.zeros((room, k), jnp.int8)
+    shape = Shape(jnp.int32(1), index, index, bounds, direction, splits, threshold=None)
     work = kernels.start(task.bins, task.g, task.h, task.sampled, sizes)
     return _Growth(shape, jnp.int32(0), jnp.ones((room, len(task.interactions)), bool), index, work)
 
@@ -163,8 +164,12 @@ def _split(
     if len(rules.monotone):
         bounds, g, h = shape.bounds[node], found.sums[:, :, 0], found.sums[:, :, 1]
         values = leaf_value(g, h, rules.l1, rules.l2, -jnp.inf, jnp.inf)
-        bounds = child_bounds(bounds, values, rules.monotone[found.feature])
-        shape = shape._replace(bounds=inherit(shape.bounds, bounds))
+        ordered = (left > 0) & ~parts_only_missing(found, task.bins.layout)
+        direction = rules.monotone[found.feature] * ordered[:, None]
+        shape = shape._replace(
+            bounds=inherit(shape.bounds, child_bounds(bounds, values, direction)),
+            direction=shape.direction.at[node].add(direction),
+        )
     if len(task.interactions):
         lists = growth.lists[node] & task.interactions.T[found.feature]
         growth = growth._replace(

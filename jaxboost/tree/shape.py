@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxboost.config import Params
 from jaxboost.data import wide
@@ -23,6 +23,7 @@ class Shape(NamedTuple):
         size: The number of nodes in use.
         left: Each node's left child, which is odd; or zero for a leaf or for padding.
         bounds: The least and greatest value of each node.
+        direction: The sign that each output's rise from left to right must have, or zero.
         splits: Each node's best split. It is in force only where `left` is not zero.
         threshold: Each split's float64 threshold, once the tree has stopped growing.
     """
@@ -31,6 +32,7 @@ class Shape(NamedTuple):
     left: Int[Array, " nodes"]
     depth: Int[Array, " nodes"]
     bounds: Float[Array, "nodes 2 k"]
+    direction: Int[Array, "nodes k"]
     splits: Splits
     threshold: Any
 
@@ -47,11 +49,15 @@ def tree_sizes(params: Params, bins: Bins, n_outputs: int) -> Sizes:
     return Sizes(2 * leaves - 1, width, count_rows=params.min_child_samples is not None)
 
 
+def parts_only_missing(splits: Splits, layout: Layout) -> Bool[Array, " nodes"]:
+    return splits.after >= layout.n_values[splits.feature]
+
+
 def place_cuts(shape: Shape, layout: Layout, exact: bool) -> Shape:
     """Put each threshold midway through the gap that the node's rows leave around it."""
     splits = shape.splits
     first, n_values = layout.start[splits.feature], layout.n_values[splits.feature]
-    only_missing = splits.after >= n_values
+    only_missing = parts_only_missing(splits, layout)
     if exact:
         threshold = wide.below_midpoint(
             layout.edges[first + splits.cut], layout.edges[first + splits.after]

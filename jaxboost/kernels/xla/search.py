@@ -41,7 +41,10 @@ def best_splits(
     left = prefix[:, place] + missing[:, f] * missing_left[:, None, None]
     left, right = limbs.value(left), limbs.value(total[:, None] - left)
     terms = rules.l1, rules.l2, window.bounds[:, None, 0], window.bounds[:, None, 1]
-    direction = rules.monotone[f] if len(rules.monotone) else 0
+    direction = 0
+    if len(rules.monotone):  # a cut that parts only the missing values has no order to keep
+        ordered = (prefix[:, place] + missing[:, f] != total[:, None]).any(axis=(2, 3))
+        direction = rules.monotone[f] * ordered[..., None]
     score = split_score(_pair(left, k), _pair(right, k), terms, direction).sum(-1)
     n_levels = sum_by_feature(bins, usable.astype(jnp.int32)) * layout.categorical
     score -= rules.level_cost * jnp.maximum(n_levels - 2, 0)[:, f]
