@@ -15,8 +15,9 @@ from jaxboost.data.dataset import Data, as_data
 from jaxboost.data.matrix import as_matrix, count_rows, to_device
 from jaxboost.kernels import choose_kernels, linear_maps
 from jaxboost.kernels.cpu.traversal import host_forest, walk_on_host
-from jaxboost.kernels.forest import Forest
+from jaxboost.kernels.forest import Forest, compact
 from jaxboost.model import files
+from jaxboost.model.importances import importances
 from jaxboost.model.linear import Linear
 from jaxboost.model.linking import apply_link, apply_link_on_host
 from jaxboost.model.spec import Spec, UnsavedLink, margin_rows
@@ -62,6 +63,12 @@ class Model:
         if self.linear is None:
             raise AttributeError("This model has trees. Only booster='gblinear' gives a coef.")
         return self.linear.coef if self.spec.n_outputs else self.linear.coef[..., 0, :]
+
+    @property
+    def feature_names(self) -> list[str]:
+        """The training table's column names, or "f0", "f1" and so on if X was an array."""
+        schema = self.spec.schema
+        return list(schema.names or (f"f{j}" for j in range(schema.n_features)))
 
     @property
     def n_rounds(self) -> int:
@@ -140,6 +147,17 @@ class Model:
             leaves = leaves if is_traced(n_trees) else leaves[:n_trees]
         return _like(data, leaves.T)
 
+    def importances(self, kind: str = "gain", *, n_rounds: int | None = None) -> np.ndarray:
+        """One number for each feature, not normalised, and zero if no split uses it.
+
+        Args:
+            kind: "weight" counts the feature's splits. "gain" and "cover" are averages over them,
+                and "total_gain" and "total_cover" are sums.
+            n_rounds: As in `predict`.
+        """
+        forest = self.used_trees("importances", n_rounds)
+        return importances(forest, self.spec.schema.n_features, kind)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file that holds no code. An earlier one stays intact if this fails."""
         files.write(path, **vars(self))
@@ -151,6 +169,13 @@ class Model:
                 f"{use} needs trees, and booster='gblinear' keeps only one set of coefficients, "
                 "model.coef."
             )
+
+    def used_trees(self, use: str, n_rounds: int | None = None) -> Forest:
+        """The trees that `predict` would use, compact and in NumPy. Errors name the `use`."""
+        self.require_trees(use)
+        if self._is_traced or self.forest.root.ndim != 1:
+            raise ValueError(f"{use} takes one model, outside jax.jit, jax.vmap and jax.grad.")
+        return compact(self.forest, int(self._count_trees(n_rounds)))
 
     def _count_trees(self, n_rounds: int | None) -> Any:
         if n_rounds is None:
