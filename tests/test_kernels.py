@@ -138,7 +138,7 @@ def assert_kernels_agree(X, y, weight, **params):
     assert_allclose(fast.predict(X), portable.predict(X), atol=1e-4)
 
     matrix = to_device(
-        as_matrix(read_features(X, fast.spec.schema)[0], fast.spec.schema.missing), len(y)
+        as_matrix(read_features(X, fast.spec.schema)[0], fast.spec.schema), len(y)
     )
     for name in ("numba", "xla"):
         kernels, forest = choose_kernels(name, 2), jax.device_put(fast.forest)

@@ -204,7 +204,7 @@ def _bind_evals(
             check_eval_set(loss, rows, training)
             X, size = rows.aligned(schema), rows.padded_rows
             features.append(
-                to_device(as_matrix(X, schema.missing), size)
+                to_device(as_matrix(X, schema), size)
                 if columns is None
                 else make_design(X, columns, size)
             )

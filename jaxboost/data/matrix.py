@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxboost.data.padding import pad_rows, padded_size
+from jaxboost.data.schema import Schema
 from jaxboost.data.wide import Wide
 from jaxboost.native import read_only
 
@@ -31,9 +32,9 @@ class Matrix(NamedTuple):
 _NO_INDICES = read_only(np.zeros(0, np.int32))
 
 
-def as_matrix(X: Any, missing: float | None) -> Matrix:
+def as_matrix(X: Any, schema: Schema) -> Matrix:
     """View the result of `read_features` as a `Matrix`. Only a traced one is left in JAX."""
-    absent = np.float32(np.nan if missing == 0 else 0)
+    absent = np.float32(np.nan if schema.absent_is_missing or schema.missing == 0 else 0)
     if sparse.issparse(X):
         if X.nnz > np.iinfo(np.int32).max:
             raise ValueError(f"X stores {X.nnz:,} entries, and the limit is 2,147,483,647.")

@@ -36,6 +36,7 @@ class Schema:
         missing: The number that marks a missing cell, besides NaN.
         kinds: Each column's key in `KINDS`. Dates are seconds since 1970 in UTC, and durations
             are seconds.
+        absent_is_missing: An entry that a sparse matrix does not store is missing, not zero.
     """
 
     n_features: int
@@ -43,6 +44,7 @@ class Schema:
     levels: tuple[tuple[Level, ...] | None, ...] | None = None
     missing: float | None = None
     kinds: tuple[str, ...] | None = None
+    absent_is_missing: bool = False
 
     @property
     def n_levels(self) -> Int[np.ndarray, " features"]:
@@ -80,7 +82,7 @@ class Schema:
             "levels": self.levels and [_write_levels(levels) for levels in self.levels],
             "missing": None if self.missing is None else repr(float(self.missing)),
             "kinds": self.kinds and list(self.kinds),
-        }
+        } | ({"absent_is_missing": True} if self.absent_is_missing else {})
 
     @classmethod
     def from_json(cls, data: Any) -> Self:
@@ -92,6 +94,7 @@ class Schema:
                 levels=data["levels"] and tuple(map(_read_levels, data["levels"])),
                 missing=None if data["missing"] is None else float(data["missing"]),
                 kinds=data["kinds"] and tuple(data["kinds"]),
+                absent_is_missing="absent_is_missing" in data,
             )
             _validate(schema)
             _require(schema.to_json() == data, "a field is unknown or has the wrong type")

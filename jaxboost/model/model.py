@@ -112,7 +112,7 @@ class Model:
                 "predict(X, base_margin=...), or zeros for the score without it."
             )
         features, k = data.aligned(spec.schema), len(spec.offset)
-        matrix, n_trees = as_matrix(features, spec.schema.missing), self._count_trees(n_rounds)
+        matrix, n_trees = as_matrix(features, spec.schema), self._count_trees(n_rounds)
         on_host = self._runs_on_host(features)
         if self.linear is not None:
             scores = self.linear.scores(features)
@@ -135,7 +135,7 @@ class Model:
         self.require_trees("apply")
         data, spec = as_data(X), self.spec
         features, n_trees = data.aligned(spec.schema), self._count_trees(n_rounds)
-        matrix = as_matrix(features, spec.schema.missing)
+        matrix = as_matrix(features, spec.schema)
         if self._runs_on_host(features):
             leaves = np.empty((n_trees, len(data)), np.int32)
             self._walk(matrix, n_trees, np.empty((0, 0)), leaves)

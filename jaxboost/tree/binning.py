@@ -28,7 +28,7 @@ def make_bins(
 
     `size` is the number of rows with padding.
     """
-    matrix, n_levels = as_matrix(X, schema.missing), schema.n_levels
+    matrix, n_levels = as_matrix(X, schema), schema.n_levels
 
     def sketch(values: Any, room: int | None = None) -> Layout:
         layout = find_layout(values, n_levels, max_bin, float(matrix.absent), threads)
