@@ -289,15 +289,22 @@ _SYNONYMS = {
     "sample_weight": "weight",
     "eval_set": "evals",
     "objective": "loss",
+    "loss": "objective",
     "qid": "group",
 }
+
+
+def describe_unknown(name: str, known: list[str]) -> str:
+    nearest = _SYNONYMS.get(name)
+    if nearest not in known:
+        nearest = difflib.get_close_matches(name, known, 1, 0)[0]
+    return f"Unknown parameter {name!r}. Did you mean {nearest!r}?"
 
 
 def read_params(given: dict[str, Any]) -> Params:
     for name in given.keys() - PARAMETERS.keys():
         known = [*PARAMETERS, "weight", "base_margin", "extras", "group", "evals", "missing"]
-        nearest = _SYNONYMS.get(name) or difflib.get_close_matches(name, known, 1, 0)[0]
-        raise TypeError(f"Unknown parameter {name!r}. Did you mean {nearest!r}?")
+        raise TypeError(describe_unknown(name, [*known, "loss"]))
     values = {}
     for name, entry in PARAMETERS.items():
         value, allowed = given.get(name, entry.default), entry.metadata["range"]
