@@ -54,6 +54,10 @@ class Loss:
         ):
             raise ValueError(f"n_outputs must be a positive integer or None, not {count!r}.")
 
+    def __deepcopy__(self, memo: dict) -> "Loss":
+        """It is immutable, and a copy of a built-in link would not be known by name."""
+        return self
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Evaluate `fn`, so that one loss can be built from another."""
         return self.fn(*args, **kwargs)
