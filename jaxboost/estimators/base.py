@@ -1,0 +1,206 @@
+"""What the regressor, the classifier and the ranker share."""
+
+from typing import Any, ClassVar, Self
+
+import jax
+import numpy as np
+from jaxtyping import Float
+from sklearn.utils import Tags
+from sklearn.utils.metadata_routing import MetadataRequest
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from jaxboost.boosting.compatibility import check_extras_are_used
+from jaxboost.boosting.evaluation import naming_set
+from jaxboost.boosting.fit import fit
+from jaxboost.config import PARAMETERS, describe_unknown, read_params
+from jaxboost.data.dataset import Data
+from jaxboost.estimators.inputs import check_features, extras_named_by, merge_extras, name_sets
+from jaxboost.estimators.parameters import Parameterised
+from jaxboost.losses import Loss, as_loss
+from jaxboost.model.model import Model
+
+_PER_ROW = ["sample_weight", "base_margin", "group", "extras"]
+
+
+class Estimator(Parameterised):
+    """An adapter with other names overrides `_defaults`, `_train` and `_declared_loss`."""
+
+    _defaults: ClassVar[dict[str, Any]] = {
+        "objective": None,
+        **{name: entry.default for name, entry in PARAMETERS.items()},
+        "missing": None,
+        "importance_type": "total_gain",
+    }
+    objective: Any
+    missing: float | None
+    importance_type: str
+    model_: Model
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        base_margin: Any = None,
+        group: Any = None,
+        extras: Any = None,
+        eval_set: Any = None,
+        X_val: Any = None,
+        y_val: Any = None,
+        **named_extras: Any,
+    ) -> Self:
+        """Train a new model, which becomes `model_`.
+
+        Args:
+            group: One id for each row.
+            extras: Per-row arrays for the loss, as a table or a dict. Each can also be a keyword.
+            eval_set: A list of `(X, y)`, `(X, y, {"sample_weight": ..., ...})` or `Data`, or a dict
+                of them by name. The last one drives early stopping.
+            X_val, y_val: One more such set, in the form that a `Pipeline` can transform.
+        """
+        vars(self).pop("model_", None)  # a failed fit must not leave old trees with new labels
+        for name in named_extras.keys() & self._defaults.keys():
+            raise TypeError(f"{name} is a parameter. Give it to {type(self).__name__}(...).")
+        X = check_features(X, self)
+        validate_data(self, X, y, skip_check_array=True)
+        self._learn_targets(y)
+        data = self._data(X, y, sample_weight, base_margin, group, extras, **named_extras)
+        sets, evals = name_sets(eval_set), {}
+        if X_val is not None or y_val is not None:
+            sets["validation"] = X_val, y_val, {}
+        for name, (X_set, y_set, parts) in sets.items():
+            with naming_set(name):
+                evals[name] = self._data(self._features(X_set), y_set, **parts)
+        self.model_ = self._train(self._reweigh(data), evals)
+        return self
+
+    def _learn_targets(self, y: Any) -> None:
+        """Note what `_encode` needs."""
+
+    def _encode(self, y: Any) -> Any:
+        return y
+
+    def _reweigh(self, data: Data) -> Data:
+        """The training rows with their final weights."""
+        return data
+
+    def _declared_loss(self) -> Loss:
+        return as_loss(self.objective)
+
+    def _loss(self, data: Data) -> Loss:
+        """The objective, completed to suit the training rows."""
+        return self._declared_loss()
+
+    def _train(self, data: Data, evals: dict[str, Data]) -> Model:
+        """The labels are encoded, and class weights are applied."""
+        loss, params = self._loss(data), {name: getattr(self, name) for name in PARAMETERS}
+        if params["early_stopping_rounds"] and not evals:
+            raise ValueError(
+                "early_stopping_rounds needs a set to watch. Pass eval_set=[(X_valid, y_valid)]."
+            )
+        if data.extras:
+            try:
+                check_extras_are_used(loss, data, read_params(params))
+            except ValueError as error:
+                error.add_note(f"Other keywords of fit: {', '.join(_PER_ROW)} and eval_set.")
+                raise
+        return fit(loss, data, evals=evals, **params)
+
+    def _data(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        base_margin: Any = None,
+        group: Any = None,
+        extras: Any = None,
+        **named_extras: Any,
+    ) -> Data:
+        for name in named_extras.keys() & {"weight", "groups", "qid", "evals"}:
+            raise TypeError(describe_unknown(name, [*_PER_ROW, "eval_set"]))
+        return Data(
+            X,
+            None if y is None else self._encode(y),
+            weight=sample_weight,
+            base_margin=base_margin,
+            extras=merge_extras(extras, named_extras),
+            group=group,
+            missing=self.missing,
+        )
+
+    def _features(self, X: Any) -> Any:
+        return validate_data(self, check_features(X, self), reset=False, skip_check_array=True)
+
+    def _rows(self, X: Any, base_margin: Any = None, extras: Any = None, **named: Any) -> Data:
+        """Rows to predict."""
+        taken = extras_named_by(self._fitted().spec.link, 1)
+        for name in named.keys() - taken:
+            raise TypeError(describe_unknown(name, ["base_margin", "extras", *taken]))
+        return Data(self._features(X), base_margin=base_margin, extras=merge_extras(extras, named))
+
+    def predict(
+        self, X: Any, *, base_margin: Any = None, extras: Any = None, **named_extras: Any
+    ) -> Float[np.ndarray, "n ..."]:
+        """Predictions through the link, which gets the extras that it names."""
+        rows = self._rows(X, base_margin, extras, **named_extras)
+        return jax.tree.map(lambda a: np.asarray(a, np.float64), self.model_.predict(rows))
+
+    def apply(self, X: Any) -> np.ndarray:
+        """The leaf that each row reaches in each tree: `(n, trees)`."""
+        return np.asarray(self._fitted().apply(self._features(X)))
+
+    def _fitted(self) -> Model:
+        check_is_fitted(self)
+        return self.model_
+
+    @property
+    def feature_importances_(self) -> Float[np.ndarray, " features"]:
+        """Each feature's share of `importance_type`. All are zero if no tree has a split."""
+        model = self._fitted()
+        if model.linear is not None:
+            raise AttributeError("booster='gblinear' has no feature_importances_. Use coef_.")
+        values = np.asarray(model.importances(self.importance_type), np.float64)
+        return values / (values.sum() or 1)
+
+    @property
+    def coef_(self) -> Float[np.ndarray, "*outputs features"]:
+        """The coefficients of `booster="gblinear"`."""
+        return np.asarray(self._fitted().coef, np.float64)
+
+    @property
+    def intercept_(self) -> Any:
+        """The raw score that the trees, or `X @ coef_.T`, add to."""
+        return np.asarray(self._fitted().base_score, np.float64)[()]
+
+    @property
+    def best_iteration_(self) -> int:
+        """The last round that predictions use, counted from 0."""
+        return int(self._fitted().best_iteration)
+
+    @property
+    def evals_result_(self) -> dict[str, dict[str, Any]]:
+        """`evals_result_[set][name]` has the value after each round."""
+        return self._fitted().history
+
+    def get_metadata_routing(self) -> MetadataRequest:
+        """The extras that the objective names are requested with no `set_fit_request`."""
+        request = super().get_metadata_routing()
+        if not callable(self.objective):
+            return request
+        loss = self._declared_loss()
+        for_link = extras_named_by(loss.link, 1)
+        for name in extras_named_by(loss.fn, 2 + (loss.scope == "group")) + for_link:
+            request.fit.add_request(param=name, alias=True)
+        for method in ("predict", "predict_proba", "predict_log_proba", "score"):
+            for name in for_link * hasattr(self, method):
+                getattr(request, method).add_request(param=name, alias=True)
+        return request
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "model_" in vars(self)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = tags.target_tags.required = True
+        return tags

@@ -1,0 +1,126 @@
+"""The estimator for labels."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+from jaxtyping import Float, Int
+from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
+from sklearn.utils import assert_all_finite, column_or_1d
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.multiclass import check_classification_targets
+
+from jaxboost.data.dataset import Data
+from jaxboost.data.tables import is_missing
+from jaxboost.estimators.base import Estimator
+from jaxboost.estimators.probabilities import probabilities, with_probabilities
+from jaxboost.losses import Loss, logistic, softmax
+
+
+class Classifier(ClassifierMixin, Estimator):
+    """Boosted trees for labels of any one type. The loss gets each as its index in `classes_`.
+
+    Args:
+        objective: A built-in loss's name, a JAX function `loss(pred, y)` of one row, or a `Loss`.
+            By default, logistic loss for two classes and softmax for more. With no link, `pred`
+            is the log-odds of the second of two classes, or has a logit for each class.
+        class_weight: None, `"balanced"` or a dict by label. It multiplies the training weights.
+        **params: As for `Regressor`.
+    """
+
+    _defaults: ClassVar[dict[str, Any]] = Estimator._defaults | {"class_weight": None}
+    class_weight: Any
+
+    def _learn_targets(self, y: Any) -> None:
+        y = column_or_1d(y, warn=True)
+        if y.dtype == object and any(map(is_missing, set(y))):
+            raise ValueError("y has missing labels. Drop those rows, or give them a class.")
+        assert_all_finite(y, input_name="y")
+        check_classification_targets(y)
+        self.classes_ = np.unique(y)
+        self.n_classes_ = len(self.classes_)
+        if self.n_classes_ < 2:
+            raise ValueError(
+                f"y has only one class, {self.classes_.tolist()}. A classifier needs at least two."
+            )
+
+    def _encode(self, y: Any) -> Int[np.ndarray, " n"]:
+        index = {label: i for i, label in enumerate(self.classes_.tolist())}
+        labels = column_or_1d(y).tolist()
+        try:
+            return np.fromiter(map(index.__getitem__, labels), np.int32, len(labels))
+        except KeyError as error:
+            raise ValueError(
+                f"y has the label {error}, and no training row has it. Drop those rows, or split "
+                "with stratify=y."
+            ) from None
+
+    def _reweigh(self, data: Data) -> Data:
+        if getattr(self, "class_weight", None) is not None:
+            with np.errstate(divide="ignore"):  # a class whose rows all have weight zero
+                factors = compute_class_weight(
+                    self.class_weight,
+                    classes=self.classes_,
+                    y=self.classes_[data.y],
+                    sample_weight=data.weight,
+                )
+            weight = np.nan_to_num(factors, posinf=0)[data.y]
+            weight = weight if data.weight is None else weight * data.weight
+            data.weight = Data(data.X, weight=weight).weight
+        return data
+
+    def _loss(self, data: Data) -> Loss:
+        if self.objective is None:
+            return logistic if self.n_classes_ == 2 else softmax
+        return with_probabilities(self._declared_loss(), data, self.n_classes_)
+
+    def predict_proba(
+        self, X: Any, *, base_margin: Any = None, extras: Any = None, **named_extras: Any
+    ) -> Float[np.ndarray, "n classes"]:
+        """The probability of each of `classes_`."""
+        rows, model = self._rows(X, base_margin, extras, **named_extras), self.model_
+        raw = model.predict_raw(rows)
+        return probabilities(model.spec.link, raw, rows.extras, model.loss_params, self.n_classes_)
+
+    def predict(
+        self, X: Any, *, base_margin: Any = None, extras: Any = None, **named_extras: Any
+    ) -> np.ndarray:
+        """The most probable label."""
+        p = self.predict_proba(X, base_margin=base_margin, extras=extras, **named_extras)
+        return self.classes_[p.argmax(axis=1)]
+
+    def decision_function(self, X: Any, *, base_margin: Any = None) -> Float[np.ndarray, "n ..."]:
+        """Raw scores: one a row for two classes, and otherwise one for each class.
+
+        A loss with another number of outputs, such as `"ordinal"`, gives log-probabilities.
+        """
+        rows, k = self._rows(X, base_margin), self.n_classes_
+        scores = np.asarray(self.model_.predict_raw(rows), np.float64)
+        if scores.ndim == 2 and scores.shape[1] != k:
+            p = self.predict_proba(X, base_margin=base_margin)
+            scores = np.log(np.maximum(p, np.finfo(float).tiny))
+        return scores[:, 1] - scores[:, 0] if scores.shape[1:] == (2,) else scores
+
+    def score(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        base_margin: Any = None,
+        extras: Any = None,
+        **named_extras: Any,
+    ) -> float:
+        """The share of labels that are predicted."""
+        labels = self.predict(X, base_margin=base_margin, extras=extras, **named_extras)
+        return accuracy_score(y, labels, sample_weight=sample_weight)
+
+    @property
+    def coef_(self) -> Float[np.ndarray, "outputs features"]:
+        """The coefficients of `booster="gblinear"`: one row for two classes."""
+        return np.atleast_2d(super().coef_)
+
+    @property
+    def intercept_(self) -> Float[np.ndarray, " outputs"]:
+        """The raw scores that the trees, or `X @ coef_.T`, add to."""
+        return np.atleast_1d(super().intercept_)

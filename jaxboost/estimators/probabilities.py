@@ -1,0 +1,90 @@
+"""Making sure that a classifier's loss leads to probabilities."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from jaxboost.boosting.setup import count_outputs
+from jaxboost.data.dataset import Data
+from jaxboost.data.padding import pad_rows
+from jaxboost.losses import Loss
+from jaxboost.model.linking import apply_link_on_host
+from jaxboost.pytrees import as_real
+from jaxboost.step.binding import bind
+from jaxboost.step.inspection import inspect
+
+_TOLERANCE = 1e-4
+
+
+def with_probabilities(loss: Loss, data: Data, n_classes: int) -> Loss:
+    """Fill in the outputs and the link that the loss leaves open, and check the result."""
+    if loss.n_outputs is None and loss.link is not jax.nn.sigmoid:
+        loss = replace(loss, n_outputs=_choose_outputs(loss, data, n_classes))
+    n_outputs = count_outputs(loss, data)
+    if loss.link is None:
+        _require_log_odds(loss, data, n_outputs, n_classes)
+        return replace(loss, link=jax.nn.softmax if n_outputs else jax.nn.sigmoid)
+    n = min(len(data), 16)
+    raw = np.random.default_rng(0).normal(0, 3, (n, n_outputs) if n_outputs else n)
+    extras = {name: values[:n] for name, values in data.extras.items()}
+    probabilities(loss.link, raw, extras, None, n_classes)
+    return loss
+
+
+def probabilities(
+    link: Any, raw: Float[np.ndarray, "n ..."], extras: dict[str, Any], params: Any, n_classes: int
+) -> Float[np.ndarray, "n classes"]:
+    with jax.enable_x64(True):  # float32 would tie all scores above 17
+        linked = apply_link_on_host(link, np.asarray(raw, np.float64), extras, params)
+    p = np.asarray(linked, np.float64).reshape(len(raw), -1)
+    if p.shape[1] == 1 and n_classes == 2:
+        p = np.column_stack([1 - p, p])
+    if p.shape[1] != n_classes:
+        problem = f"y has {n_classes} classes, and it gives {p.shape[1]} a row"
+    elif not (p >= -_TOLERANCE).all() or np.abs(p.sum(axis=1) - 1).max() > _TOLERANCE:
+        problem = "its values do not lie from 0 to 1, or do not sum to 1"
+    else:
+        p = np.maximum(p, 0)
+        return p / p.sum(axis=1, keepdims=True)
+    raise ValueError(
+        f"The objective's link does not give probabilities: {problem}. Use a link such as "
+        "jax.nn.sigmoid for two classes or jax.nn.softmax for more, or use jb.Regressor."
+    )
+
+
+def _choose_outputs(loss: Loss, data: Data, n_classes: int) -> int | None:
+    """One score for each class, unless there are two and the function can take a scalar."""
+    if loss.check is not None:  # it knows its targets, so it has said all that it needs
+        return None
+    if n_classes == 2:
+        try:
+            bind(loss, data, None, data.padded_rows)
+            return None
+        except (TypeError, ValueError, IndexError) as error:
+            try:
+                bind(loss, data, n_classes, data.padded_rows)
+            except (TypeError, ValueError, IndexError):
+                raise error from None
+    return n_classes
+
+
+def _require_log_odds(loss: Loss, data: Data, n_outputs: int | None, n_classes: int) -> None:
+    """Near zero, each class must pull the scores its own way, or the link would mislead."""
+    y: Any = data.y
+    if (n_outputs or 2) == n_classes:
+        own = y == np.arange(n_classes)[:, None] if n_outputs else 2 * y[None] - 1
+        scores = as_real(pad_rows(own.T / 4, data.padded_rows).T)
+        objective = bind(loss, data, n_outputs, data.padded_rows)
+        gradient = np.asarray(inspect(*jax.device_put((objective, scores)))[1])[:, : len(y)]
+        slopes = np.bincount(y, (gradient * own).sum(axis=0))
+        counted = np.bincount(y, data.weight) > 0
+        if not (slopes[counted] >= 0).any():
+            return
+    raise ValueError(
+        "The objective has no link, and its scores are not the log-odds of the classes, which it "
+        "gets as y = 0, 1, 2, ... For labels of -1 and 1, write 2 * y - 1. Otherwise say how "
+        "scores become probabilities, with jb.Loss(fn, link=...)."
+    )
