@@ -177,6 +177,18 @@ class Params:
         _AMOUNT_OR_AUTO,
         "The least curvature in a child, summed over outputs. `'auto'` follows the curvature.",
     )
+    path_smooth: Any = _parameter(
+        "auto",
+        TRACED,
+        _AMOUNT_OR_AUTO,
+        "Shrinks a split's effect as if this many rows, times the unexplained share, showed none.",
+    )
+    random_strength: Any = _parameter(
+        "auto",
+        TRACED,
+        _AMOUNT_OR_AUTO,
+        "Noise in the choice among one feature's thresholds, in units of a chance gain.",
+    )
     min_child_samples: Any = _parameter(
         1,
         TRACED,

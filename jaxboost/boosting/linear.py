@@ -14,7 +14,7 @@ from jax import lax
 from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array, Bool, Float
 
-from jaxboost.boosting.one_tree import Derivatives
+from jaxboost.boosting.derivatives import Derivatives
 from jaxboost.boosting.problem import Problem
 from jaxboost.kernels.gain import clip, ratio
 from jaxboost.step.line_search import find_crossing, slopes_along

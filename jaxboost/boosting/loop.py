@@ -16,6 +16,7 @@ from jaxboost.boosting.problem import Problem
 from jaxboost.boosting.round import Outcome, State, boost_round
 from jaxboost.data.padding import pad_rows
 from jaxboost.kernels.forest import compact, unstack
+from jaxboost.step.implicit import SEARCHED
 from jaxboost.tree.shape import tree_sizes
 
 _CHUNK_SECONDS = 0.5  # Ctrl-C is answered between chunks
@@ -23,6 +24,7 @@ _CHUNK_ROUNDS = 128
 _CHUNK_BYTES = 1 << 24
 MAX_PADDED_BYTES = 1 << 31
 
+_STORED = jax.checkpoint_policies.save_only_these_names(SEARCHED)
 _round = jax.jit(boost_round)  # so that finding its shapes and compiling it share one trace
 
 
@@ -107,5 +109,6 @@ def _run_whole(
             values=jnp.where(stopped, jnp.nan, outcome.values)
         )
 
+    advance = jax.checkpoint(advance, prevent_cse=False, policy=_STORED)
     state, outcome = lax.scan(advance, state, rates)
     return state, outcome._replace(trees=unstack(outcome.trees))

@@ -7,17 +7,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxboost.boosting.derivatives import Derivatives, differentiate
 from jaxboost.boosting.evaluation import Best
 from jaxboost.boosting.linear import linear_step
-from jaxboost.boosting.one_tree import Derivatives, fit_tree
+from jaxboost.boosting.one_tree import fit_tree
 from jaxboost.boosting.problem import Problem
 from jaxboost.kernels.forest import Forest, unstack
 from jaxboost.model.linear import no_trees
-from jaxboost.step import safeguards
-from jaxboost.step.curvature import diagonal
 from jaxboost.step.leaves import spread
-from jaxboost.step.noise import noise
-from jaxboost.step.objective import finite_or_zero
 from jaxboost.step.safeguards import Safeguards
 
 
@@ -26,6 +23,7 @@ class State(NamedTuple):
 
     Attributes:
         round: The number of rounds so far, those of `init_model` included.
+        peak: See `Derivatives`.
         jitter: The size of the noise that moves the scores off a singular start, in one round.
         descent: The linear booster's `Descent`, or None.
     """
@@ -34,6 +32,7 @@ class State(NamedTuple):
     scores: Float[Array, "k n"]
     eval_scores: tuple[Float[Array, "k m"], ...]
     guards: Safeguards
+    peak: Float[Array, " k"]
     jitter: Float[Array, ""]
     best: Best
     descent: Any = None
@@ -52,7 +51,7 @@ class Outcome(NamedTuple):
 
 def boost_round(problem: Problem, state: State, rate: Float[Array, " k"]) -> tuple[State, Outcome]:
     add = _add_trees if state.descent is None else _add_linear
-    state, trees = add(problem, state, _differentiate(problem, state, rate), rate)
+    state, trees = add(problem, state, differentiate(problem, state, rate), rate)
     values, best = jnp.zeros((0, 1), state.scores.dtype), state.best._replace(round=state.round)
     if problem.scorers:
         sets = zip(problem.scorers, state.eval_scores, strict=True)
@@ -69,7 +68,8 @@ def _add_trees(
 
     def add_tree(totals: tuple, index: Array) -> tuple[tuple, Forest]:
         scores, eval_scores, _ = totals
-        tree, leaf, poor = fit_tree(problem, at, rate, index, jax.random.fold_in(key, index))
+        output = index // problem.params.num_parallel_tree * problem.leaf_width
+        tree, leaf, poor = fit_tree(problem, at, rate, output, jax.random.fold_in(key, index))
 
         def added(scores: Array, leaf: Array) -> Array:
             return scores + spread(tree.nodes.value, leaf, tree.output[0], len(scores))
@@ -85,7 +85,8 @@ def _add_trees(
         add_tree, totals, jnp.arange(problem.trees_per_round, dtype=jnp.int32)
     )
     guards = at.guards._replace(poor=poor)
-    return state._replace(scores=scores, eval_scores=eval_scores, guards=guards), unstack(trees)
+    state = state._replace(scores=scores, eval_scores=eval_scores, guards=guards, peak=at.peak)
+    return state, unstack(trees)
 
 
 def _add_linear(
@@ -96,32 +97,3 @@ def _add_linear(
     eval_scores = tuple(s + X.times(step) for s, X in zip(state.eval_scores, sets, strict=True))
     state = state._replace(scores=state.scores + moves, eval_scores=eval_scores)
     return state._replace(guards=at.guards, descent=descent), no_trees(len(rate), moves.dtype)
-
-
-def _differentiate(problem: Problem, state: State, rate: Float[Array, " k"]) -> Derivatives:
-    objective, params, scores, guards = (
-        problem.objective,
-        problem.params,
-        state.scores,
-        state.guards,
-    )
-    seed = params.random_state + (state.round.astype(jnp.uint32) << 12)
-    if objective.coupled:
-        scores += state.jitter * noise(objective.identity, params.random_state, scores)
-    g = finite_or_zero(objective.evaluate(scores)[1])
-    h = (
-        0 * g
-        if params.step == "gradient"
-        else diagonal(objective, scores, params.hessian != "auto", seed)
-    )
-    due = safeguards.is_due(state.round - problem.first_round)
-    if params.step != "newton":
-        inputs = lax.stop_gradient((objective, scores, g, h, guards))
-        guards = lax.cond(due, lambda: safeguards.measure(*inputs), lambda: inputs[-1])
-    if params.step == "auto":
-        h = safeguards.safe_curvature(g, h, guards)
-    elif params.step == "gradient":
-        h = safeguards.constant_curvature(g, objective.weight, guards)
-    if len(g) > 1:  # an output that does not learn should not choose splits
-        g = jnp.where(rate[:, None] != 0, g, 0)
-    return Derivatives(scores, g, h, guards, due)

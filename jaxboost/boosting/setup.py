@@ -128,7 +128,8 @@ def set_up(loss: Loss, data: Data, evals: dict[str, Data], params: Params) -> Se
         design=design,
     )
     guards, best = safeguards.unmeasured(k, real_dtype()), Best(as_real(np.inf), first_round - 1)
-    state = State(first_round, scores, eval_scores, guards, jitter, best, descent)
+    peak = as_real(np.zeros(k))
+    state = State(first_round, scores, eval_scores, guards, peak, jitter, best, descent)
     offset, needs_margin = tuple(scoring.shift.offset.tolist()), data.base_margin is not None
     spec = Spec(
         schema, loss.link, n_outputs, offset, needs_margin, problem.trees_per_round, params.n_jobs

@@ -12,6 +12,7 @@ ROUNDING = 1e-6
 RARE_LEVEL = 5.0
 # Levels are ordered as if each had this many more rows at the node's mean.
 LEVEL_PRIOR = 20.0
+JITTER_SIZE = 1024
 
 _shared = register_jitable(_nrt=False, error_model="numpy", forceinline=True)
 
@@ -58,6 +59,11 @@ def split_score(left: Any, right: Any, terms: Any, direction: Any) -> Any:
     rise = leaf_value(*right, *terms) - leaf_value(*left, *terms)
     score = leaf_score(*left, *terms) + leaf_score(*right, *terms)
     return select(rise * direction < 0, -math.inf, score)
+
+
+@_shared
+def jitter_place(node: Any, feature: Any, cut: Any) -> Any:
+    return (node * 421 + feature * 277 + cut) & (JITTER_SIZE - 1)
 
 
 @_shared

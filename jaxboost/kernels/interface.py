@@ -19,6 +19,8 @@ class Rules(NamedTuple):
         cover_weight: `(outputs,)`. A child's curvatures, weighted so, must add up to `min_cover`.
         min_rows: The fewest rows in a child. Ignored unless rows are counted.
         level_cost: The gain that a categorical split gives up for each level beyond two.
+        jitter: `(JITTER_SIZE,)` or empty. It is added to the scores of a numeric feature's cuts to
+            choose among them. Features are then compared on their chosen cuts' true scores.
         monotone: `(features, outputs)` of -1, 0 or 1, with no rows if nothing is constrained.
     """
 
@@ -29,6 +31,7 @@ class Rules(NamedTuple):
     min_cover: Any
     min_rows: Any
     level_cost: Any
+    jitter: Any
     monotone: Any
 
 

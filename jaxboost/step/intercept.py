@@ -9,8 +9,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxboost.kernels.gain import ratio
 from jaxboost.pytrees import is_traced
 from jaxboost.step import safeguards
+from jaxboost.step.curvature import diagonal
+from jaxboost.step.implicit import as_root, smooth_slopes
 from jaxboost.step.inspection import inspect
 from jaxboost.step.line_search import find_crossing, slopes_along
 from jaxboost.step.noise import noise
@@ -36,7 +39,40 @@ def find_intercept(
 
     `mixed` says that the outputs are known to be of different kinds.
     """
-    objective, margin, guesses = lax.stop_gradient((objective, margin, guesses))
+    constant = _search(*lax.stop_gradient((objective, margin, guesses)), seed, mixed)
+    return as_root(_total_slopes, _solve, constant, (objective, margin))
+
+
+def _total_slopes(constant: Float[Array, " k"], arguments: tuple[Objective, Array]) -> Array:
+    """What the search brings to zero, in a form that has derivatives."""
+    objective, margin = arguments
+    scores = margin + constant[:, None]
+    fixed, at = lax.stop_gradient((objective, scores))
+    g, h = finite_or_zero(fixed.evaluate(at)[1]), diagonal(fixed, at, False, np.uint32(0))
+    guards = safeguards.measure(fixed, at, g, h, safeguards.unmeasured(len(g), g.dtype))
+    width = jnp.maximum(guards.reach, 1e-3 * jnp.abs(constant))
+
+    def total(k: Array) -> Array:
+        unit = (jnp.arange(len(g)) == k).astype(g.dtype)[:, None]
+        return finite_or_zero(
+            smooth_slopes(objective, scores, unit, width[k, None], guards.kinked[k])
+        ).sum()
+
+    return lax.map(total, jnp.arange(len(g)))
+
+
+def _solve(product: Any, change: Float[Array, " k"], arguments: tuple[Objective, Array]) -> Array:
+    """A direction in which the loss is flat, as softmax and Cox loss have, does not move."""
+    hessian = finite_or_zero(jax.vmap(product)(jnp.eye(len(change), dtype=change.dtype)))
+    scale = jnp.sqrt(ratio(1.0, jnp.diag(hessian)))
+    if arguments[0].coupled:
+        own = jnp.abs(diagonal(*arguments, False, np.uint32(0))).sum(axis=1)
+        scale *= jnp.diag(hessian) > 1e-3 * own
+    inverse = jnp.linalg.pinv(scale[:, None] * hessian * scale, rtol=1e-5)
+    return (scale[:, None] * inverse * scale) @ change
+
+
+def _search(objective: Objective, margin: Array, guesses: Array, seed: Any, mixed: bool) -> Array:
     start = _best_guess(objective, margin, guesses)
     blocks = _choose_blocks(objective, margin, start, mixed)
     constant = _descend(objective, margin, start, blocks)

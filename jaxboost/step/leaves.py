@@ -1,4 +1,4 @@
-"""Leaf values: the Newton step, refined on the true loss where that step is poor."""
+"""The Newton step of each leaf."""
 
 from typing import Any, NamedTuple
 
@@ -10,11 +10,8 @@ from jaxboost.kernels.gain import clip, leaf_value
 from jaxboost.kernels.interface import Kernels, Rules
 from jaxboost.kernels.linear_maps import leaf_sums
 from jaxboost.step.curvature import summed_hessians
-from jaxboost.step.line_search import find_crossing, slopes_along
-from jaxboost.step.objective import Objective, finite_or_zero
+from jaxboost.step.objective import Objective
 
-_POOR = 0.5  # a Newton step is poor if it leaves this share of the slope, or overshoots by it
-_ROUNDING = 1e-3  # a smaller relative rise of the loss may be rounding
 _SMALLEST_EIGENVALUE = 1e-3  # of a Hessian scaled to a unit diagonal
 
 
@@ -76,54 +73,3 @@ def full_step(
     matrix += (vectors[:, :, None] * vectors[:, None] * raised[:, None, None]).sum(-1)
     pull = clip(leaves.total_g, -rules.l1, rules.l1) - leaves.total_g
     return scale * jnp.linalg.solve(matrix, (scale * pull)[..., None])[..., 0]
-
-
-def refine(
-    kernels: Kernels, leaves: Leaves, step: Float[Array, "nodes w"], always: bool
-) -> tuple[Float[Array, " nodes"], Bool[Array, ""]]:
-    """The multiple of each leaf's step that minimises its penalised loss, and if it was needed.
-
-    Where rows are coupled, so are the leaves, and they share one multiple.
-    """
-    leaves, step = lax.stop_gradient((leaves, step))
-    objective, k, rules = leaves.objective, len(leaves.scores), leaves.rules
-    direction = spread(step, leaves.leaf, leaves.output, k)
-    was_finite = (leaves.g != 0).any(axis=0)
-    l1_slope, l2_slope = (rules.l1 * jnp.abs(step)).sum(axis=1), (rules.l2 * step**2).sum(axis=1)
-
-    before = objective.terms(leaves.scores)
-    ceiling = before + _ROUNDING * jnp.abs(before)
-
-    def by_line(slopes: Array) -> Array:
-        return slopes.sum(keepdims=True) if objective.coupled else slopes
-
-    def slope(multiple: Array) -> Array:
-        moved = leaves.scores + spread(step * multiple[:, None], leaves.leaf, leaves.output, k)
-        terms, gradient = objective.evaluate(moved)
-        rows = slopes_along(terms, gradient, direction, was_finite).sum(axis=0)
-        broken = ~jnp.isfinite(rows)
-        # Past a hill the slope can be level or downhill again, and only the value shows the climb.
-        rise = jnp.zeros_like(rows) if objective.coupled else finite_or_zero(terms - ceiling)
-        sums = leaves.add_up(kernels, jnp.stack([jnp.where(broken, 0, rows), broken, rise]))
-        slopes = sums[:, 0] + l1_slope + l2_slope * multiple
-        climbed = (sums[:, 2] > 0) & (slopes * multiple < sums[:, 2])  # never, if it is convex
-        return by_line(jnp.where((sums[:, 1] > 0) | climbed, jnp.inf, slopes))
-
-    initial = by_line((leaves.total_g * step).sum(axis=1) + l1_slope)
-
-    def is_poor(slopes: Array) -> Array:
-        return ~(jnp.where(initial < 0, jnp.abs(slopes), 0).sum() <= _POOR * jnp.abs(initial).sum())
-
-    tolerance = 1e-4 if always else 1e-2
-    crossing = find_crossing(
-        slope,
-        initial,
-        jnp.ones_like(initial),
-        flat=tolerance * jnp.abs(initial),
-        tolerance=tolerance,
-        max_trials=24 if always else 10,
-        accept_guess=None if always else lambda s: ~is_poor(s) & (s <= -initial),
-    )
-    poor = is_poor(crossing.first_slope) | always
-    multiple = jnp.where(poor | (initial < 0), crossing.distance, 1)
-    return jnp.broadcast_to(multiple, (len(step),)), poor

@@ -1,7 +1,7 @@
-"""Curvature that a Newton step can trust, whatever the loss's own is.
+"""Derivatives that a Newton step can trust, whatever the loss's own are.
 
-The *reach* is the loss's own unit of length: move every row downhill by that distance, and the total
-slope halves. Curvature is floored so that no step exceeds a fixed number of reaches.
+The *reach* is the loss's own unit of length: move every row downhill by that distance, and the
+total slope halves. Curvature is floored so that no step exceeds a fixed number of reaches.
 """
 
 from dataclasses import replace
@@ -14,10 +14,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxboost.kernels.gain import ratio
+from jaxboost.step.implicit import as_root, search, solve_each
 from jaxboost.step.line_search import find_crossing, slopes_along
 from jaxboost.step.objective import Objective, finite_or_zero
 
-REACHES_PER_STEP = 16.0
+_REACHES_PER_STEP = 16.0
+_KINK_WIDTH = 3.0  # in reaches
+_OCTAVES, _HALVINGS = 10, 6  # of the search for a row's own minimum, around 8 reaches
 _OUTPUTS_MOVED_APART = 16
 _PERIOD = 16
 _LINEAR = 1e-3
@@ -29,16 +32,19 @@ class Safeguards(NamedTuple):
 
     Attributes:
         quadratic: Whether the curvature predicted every row's slope one reach away.
+        kinked: Whether it missed most of the change in slope.
         poor: Whether the last Newton step that was tried missed the minimum by much.
     """
 
     reach: Float[Array, " k"]
     quadratic: Bool[Array, " k"]
+    kinked: Bool[Array, " k"]
     poor: Bool[Array, ""]
 
 
 def unmeasured(n_outputs: int, dtype: Any) -> Safeguards:
-    return Safeguards(np.ones(n_outputs, dtype), np.zeros(n_outputs, bool), np.bool_(False))
+    unknown = jnp.zeros(n_outputs, bool)
+    return Safeguards(jnp.ones(n_outputs, dtype), unknown, unknown, jnp.bool_(False))
 
 
 def is_due(round_index: Array) -> Bool[Array, ""]:
@@ -46,21 +52,42 @@ def is_due(round_index: Array) -> Bool[Array, ""]:
     return (round_index % _PERIOD == 0) | (round_index & (round_index - 1) == 0)
 
 
-def output_blocks(n_outputs: int) -> Bool[np.ndarray, "blocks k"]:
-    """The outputs that move together in a search: each alone, unless there are too many."""
+class _Point(NamedTuple):
+    objective: Objective
+    scores: Float[Array, "k n"]
+    g: Float[Array, "k n"]
+    h: Float[Array, "k n"]
+
+    def sample(self) -> "_Point":
+        """One row from each of equal runs. A length needs no more, and then costs little."""
+        objective, n = self.objective, len(self.objective.weight)
+        if objective.coupled or n <= 2 * _SAMPLE_ROWS:
+            return self
+        bounds = np.arange(_SAMPLE_ROWS + 1) * n // _SAMPLE_ROWS
+        rows = np.random.default_rng(0).integers(bounds[:-1], bounds[1:], dtype=np.int32)
+        (batch,) = objective.batches
+        batch = batch._replace(inputs=jax.tree.map(lambda a: a[rows], batch.inputs))
+        few = replace(objective, batches=(batch,), weight=objective.weight[rows])
+        return _Point(few, self.scores[:, rows], self.g[:, rows], self.h[:, rows])
+
+    def slopes(
+        self, distance: Float[Array, "k #n"], moved: Bool[Array, " k"]
+    ) -> Float[Array, "k n"]:
+        """After moving some outputs of every row downhill."""
+        direction = -jnp.sign(self.g) * moved[:, None]
+        return slopes_along(*self.objective.evaluate(self.scores + distance * direction), direction)
+
+    def excess(self, distance: Float[Array, " k"], moved: Bool[Array, " k"]) -> Float[Array, " k"]:
+        """Zero at the reach. A row past its minimum counts as flat, so a few cannot decide."""
+        left = jnp.minimum(self.slopes(distance[:, None], moved), 0)
+        return (left + jnp.abs(self.g) / 2).sum(axis=1) * moved
+
+
+def _blocks(n_outputs: int) -> Bool[Array, "blocks k"]:
+    """The outputs that move together: each alone, unless there are too many."""
     if n_outputs <= _OUTPUTS_MOVED_APART:
-        return np.eye(n_outputs, dtype=bool)
-    return np.ones((1, n_outputs), bool)
-
-
-def _sample(objective: Objective, *arrays: Float[Array, "k n"]) -> tuple[Any, ...]:
-    """One row from each of equal runs. A length needs no more, and then costs next to nothing."""
-    bounds = np.arange(_SAMPLE_ROWS + 1) * len(objective.weight) // _SAMPLE_ROWS
-    rows = np.random.default_rng(0).integers(bounds[:-1], bounds[1:], dtype=np.int32)
-    (batch,) = objective.batches
-    batch = batch._replace(inputs=jax.tree.map(lambda a: a[rows], batch.inputs))
-    few = replace(objective, batches=(batch,), weight=objective.weight[rows])
-    return few, *(a[:, rows] for a in arrays)
+        return jnp.eye(n_outputs, dtype=bool)
+    return jnp.ones((1, n_outputs), bool)
 
 
 def measure(
@@ -70,41 +97,77 @@ def measure(
     h: Float[Array, "k n"],
     last: Safeguards,
 ) -> Safeguards:
-    if not objective.coupled and len(objective.weight) > 2 * _SAMPLE_ROWS:
-        objective, scores, g, h = _sample(objective, scores, g, h)
-    downhill, half = -jnp.sign(g), jnp.abs(g).sum(axis=1) / 2
+    point = _Point(objective, scores, g, h).sample()
+    reach, quadratic, kinked = search(_survey, point, last.reach)
 
-    def measure_block(moved: Array) -> tuple[Array, Array]:
-        def slopes(distance: Array) -> Array:
-            direction = downhill * moved[:, None]
-            return slopes_along(
-                *objective.evaluate(scores + distance[:, None] * direction), direction
-            )
+    def excess(reach: Array, point: _Point) -> Array:
+        return lax.map(lambda moved: point.excess(reach, moved), _blocks(len(reach))).sum(axis=0)
 
-        # A row that has passed its minimum counts as flat, so a few near theirs cannot decide.
+    reach = jnp.where(reach > 0, as_root(excess, solve_each, reach, point), last.reach)
+    return Safeguards(reach, quadratic, kinked, last.poor)
+
+
+def _survey(point: _Point, guess: Float[Array, " k"]) -> tuple[Array, Array, Array]:
+    size, h = jnp.abs(point.g), point.h
+    half, tolerance = size.sum(axis=1) / 2, float(np.finfo(size.dtype).eps) ** 0.6
+
+    def survey_block(moved: Array) -> tuple[Array, Array, Array]:
         reach = find_crossing(
-            lambda distance: jnp.minimum(slopes(distance), 0).sum(axis=1) + half,
+            lambda distance: point.excess(distance, moved),
             -half * moved,
-            last.reach,
-            flat=1e-4 * half,
-            tolerance=1e-4,
-            max_trials=40,
+            guess,
+            flat=tolerance * half,
+            tolerance=tolerance,
+            max_trials=60,
         ).distance
-        change = h * reach[:, None]
-        error = jnp.abs(finite_or_zero(slopes(reach)) + jnp.abs(g) - change)
-        linear = (error <= _LINEAR * change + 1e-5 * jnp.abs(g)) & (h > 0)
-        return reach * moved, (linear | (g == 0)).all(axis=1) & moved
+        # A little beyond it, since a kinked loss may have its very kinks at the reach.
+        distance = 1.25 * reach[:, None]
+        actual, expected = finite_or_zero(point.slopes(distance, moved)) + size, h * distance
+        linear = (jnp.abs(actual - expected) <= _LINEAR * expected + 1e-5 * size) & (h > 0)
+        missed = jnp.maximum(actual - 4 * jnp.abs(expected), 0).sum(axis=1)
+        kinked = 2 * missed > jnp.abs(actual).sum(axis=1)
+        return reach * moved, (linear | (size == 0)).all(axis=1) & moved, kinked & moved
 
-    reach, quadratic = lax.map(measure_block, jnp.asarray(output_blocks(len(g))))
-    reach = reach.sum(axis=0)
-    return Safeguards(jnp.where(reach > 0, reach, last.reach), quadratic.any(axis=0), last.poor)
+    reach, quadratic, kinked = lax.map(survey_block, _blocks(len(size)))
+    return reach.sum(axis=0), quadratic.any(axis=0), kinked.any(axis=0)
 
 
-def safe_curvature(
-    g: Float[Array, "k n"], h: Float[Array, "k n"], guards: Safeguards
-) -> Float[Array, "k n"]:
-    floor = jnp.abs(g) * (1 / (REACHES_PER_STEP * guards.reach))[:, None]
-    return jnp.where(guards.quadratic[:, None] & (h > 0), h, jnp.maximum(h, floor))
+def safe_derivatives(
+    objective: Objective,
+    scores: Float[Array, "k n"],
+    g: Float[Array, "k n"],
+    h: Float[Array, "k n"],
+    guards: Safeguards,
+) -> tuple[Float[Array, "k n"], Float[Array, "k n"]]:
+    """The gradient to choose splits by, and the curvature for both splits and leaves."""
+    reach, kinked = guards.reach[:, None], guards.kinked[:, None]
+    floor = jnp.abs(g) * (1 / (_REACHES_PER_STEP * reach))
+    safe = jnp.where(guards.quadratic[:, None] & (h > 0), h, jnp.maximum(h, floor))
+    if objective.coupled:
+        return g, safe
+
+    def round_off_kinks() -> tuple[Array, Array]:
+        # A kinked loss's gradient does not say how far a row has to go. Rows near their minimum
+        # should count for little, and those far from it should be free to move a long way.
+        distance = search(_own_distances, _Point(objective, scores, g, h), guards)
+        length = jnp.hypot(distance, _KINK_WIDTH)
+        secant = floor * jnp.minimum(1, _REACHES_PER_STEP / (2 * length))
+        return jnp.where(kinked, g * (distance / length), g), jnp.where(
+            kinked, jnp.maximum(h, secant), safe
+        )
+
+    return lax.cond(kinked.any(), round_off_kinks, lambda: (g, safe))
+
+
+def _own_distances(point: _Point, guards: Safeguards) -> Float[Array, "k n"]:
+    """How many reaches each row is from its own minimum, roughly."""
+
+    def halve(step: Array, octave: Array) -> Array:
+        short = point.slopes(guards.reach[:, None] * jnp.exp2(octave), guards.kinked) < 0
+        return octave + jnp.where(short, _OCTAVES, -_OCTAVES) / (2 << step).astype(octave.dtype)
+
+    count = _HALVINGS * guards.kinked.any()
+    return jnp.exp2(lax.fori_loop(0, count, halve, jnp.full_like(point.g, 3)))
 
 
 def constant_curvature(

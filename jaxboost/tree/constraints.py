@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxboost.data.schema import Schema
-from jaxboost.kernels.gain import clip, ratio
+from jaxboost.kernels.gain import clip
 
 
 class Constraints(NamedTuple):
@@ -87,24 +87,19 @@ def child_bounds(
 
 
 def monotone_bounds(
-    left: Int[Array, " nodes"],
-    depth: Int[Array, " nodes"],
-    direction: Int[Array, "nodes k"],
-    value: Float[Array, "nodes k"],
-    cover: Float[Array, "nodes k"],
+    left: Int[Array, " nodes"], direction: Int[Array, "nodes k"], means: Float[Array, "nodes k"]
 ) -> Float[Array, "nodes 2 k"]:
-    """Bounds that make leaves of any values monotone, and that move them little."""
-    children, inner = left[:, None] + jnp.arange(2), left > 0
-    own = jnp.stack([value * cover, cover], axis=1)
-    totals = lax.fori_loop(
-        0, depth.max(), lambda _, t: jnp.where(inner[:, None, None], t[children].sum(1), own), own
-    )
-    means = ratio(totals[:, 0], totals[:, 1])[children]
-    targets = jnp.where(inner[:, None], children, len(left))
-    free = jnp.broadcast_to(jnp.array([-jnp.inf, jnp.inf], value.dtype)[:, None], own.shape)
-    return lax.fori_loop(
-        0,
-        depth.max(),
-        lambda _, b: b.at[targets].set(child_bounds(b, means, direction), mode="drop"),
-        free,
-    )
+    """Bounds that make leaves of any values monotone, from the mean leaf under each node."""
+    children = jnp.where(left[:, None] > 0, left[:, None] + jnp.arange(2), len(left))
+
+    def pass_down(loop: tuple[Array, Array]) -> tuple[Array, Array]:
+        bounds, level = loop
+        bounds = bounds.at[children].set(
+            child_bounds(bounds, means[children], direction), mode="drop"
+        )
+        return bounds, jnp.zeros_like(level).at[children].set(level[:, None], mode="drop")
+
+    free = jnp.stack([jnp.full_like(means, -jnp.inf), jnp.full_like(means, jnp.inf)], axis=1)
+    return lax.while_loop(
+        lambda loop: loop[1].any(), pass_down, (free, jnp.arange(len(left)) == 0)
+    )[0]

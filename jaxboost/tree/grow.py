@@ -14,7 +14,14 @@ from jaxboost.kernels.interface import Kernels, Rules, Sizes, Splits, Window
 from jaxboost.tree.constraints import child_bounds
 from jaxboost.tree.pruning import prune
 from jaxboost.tree.sampling import sample_features
-from jaxboost.tree.shape import Shape, leaf_wise, parts_only_missing, place_cuts, tree_sizes
+from jaxboost.tree.shape import (
+    Shape,
+    leaf_wise,
+    parts_only_missing,
+    place_cuts,
+    tree_sizes,
+    widest_bounds,
+)
 
 
 class Task(NamedTuple):
@@ -41,13 +48,7 @@ class _Growth(NamedTuple):
 
 
 def grow(kernels: Kernels, task: Task) -> tuple[Shape, Int[Array, " n"]]:
-    """The tree's structure and each row's leaf. Neither has a derivative."""
-    return jax.custom_batching.sequential_vmap(lambda task: _grow(kernels, task))(
-        lax.stop_gradient(task)
-    )
-
-
-def _grow(kernels: Kernels, task: Task) -> tuple[Shape, Int[Array, " n"]]:
+    """The tree's structure and each row's leaf."""
     bins, params = task.bins, task.params
     sizes = tree_sizes(params, bins, len(task.g))
     max_depth = params.max_depth or sizes.nodes
@@ -106,8 +107,7 @@ def _root(kernels: Kernels, task: Task, sizes: Sizes) -> _Growth:
         levels=jnp.zeros((room, task.bins.level_words), jnp.uint32),
         sums=jnp.zeros((room, 2, 2, k), real),
     )
-    limit = jnp.where(task.params.max_delta_step > 0, task.params.max_delta_step, jnp.inf)
-    bounds = jnp.broadcast_to(jnp.stack([-limit, limit])[:, None], (room, 2, k))
+    bounds = widest_bounds(task.params, room, k)
     direction = jnp.zeros((room, k), jnp.int8)
     shape = Shape(jnp.int32(1), index, index, bounds, direction, splits, threshold=None)
     work = kernels.start(task.bins, task.g, task.h, task.sampled, sizes)

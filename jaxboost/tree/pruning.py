@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxboost.tree.paths import parents
 from jaxboost.tree.shape import Shape
 
 
@@ -17,8 +18,7 @@ def prune(
     strong = inner & (shape.splits.gain >= gamma)
     kept = lax.fori_loop(0, levels, lambda _, k: strong | inner & (k[left] | k[left + 1]), strong)
 
-    children = jnp.where(inner[:, None], left[:, None] + jnp.arange(2), len(left))
-    parent = jnp.zeros_like(left).at[children].set(node[:, None], mode="drop")
+    parent = parents(left)
     alive = (node == 0) | (kept[parent] & (node < shape.size))
     home = lax.fori_loop(0, levels, lambda _, at: jnp.where(alive[at], at, parent[at]), node)
 

@@ -16,6 +16,20 @@ _WINDOW = 64
 _WINDOW_CELLS = 1 << 24
 
 
+class Outline(NamedTuple):
+    """What solving the leaves needs of a `Shape`.
+
+    Attributes:
+        ordered: Whether `bounds` hold the monotone constraints, or only `max_delta_step`.
+    """
+
+    size: Int[Array, ""]
+    left: Int[Array, " nodes"]
+    bounds: Float[Array, "nodes 2 k"]
+    direction: Int[Array, "nodes k"]
+    ordered: Bool[Array, ""]
+
+
 class Shape(NamedTuple):
     """A tree without its leaf values.
 
@@ -35,6 +49,15 @@ class Shape(NamedTuple):
     direction: Int[Array, "nodes k"]
     splits: Splits
     threshold: Any
+
+    @property
+    def outline(self) -> Outline:
+        return Outline(self.size, self.left, self.bounds, self.direction, jnp.bool_(True))
+
+
+def widest_bounds(params: Params, n_nodes: int, k: int) -> Float[Array, "nodes 2 k"]:
+    limit = jnp.where(params.max_delta_step > 0, params.max_delta_step, jnp.inf)
+    return jnp.broadcast_to(jnp.stack([-limit, limit])[:, None], (n_nodes, 2, k))
 
 
 def leaf_wise(params: Params) -> bool:

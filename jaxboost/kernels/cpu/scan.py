@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxboost.kernels.gain import RARE_LEVEL, level_effect, ratio, split_score
+from jaxboost.kernels.gain import RARE_LEVEL, jitter_place, level_effect, ratio, split_score
 from jaxboost.kernels.interface import Rules
 from jaxboost.native import U, inline, kernel
 
@@ -35,6 +35,7 @@ class Scratch(NamedTuple):
 class Node(NamedTuple):
     """`total` is `(lanes,)` int64 in steps of `unit`, and `bounds` is `(2, outputs)`."""
 
+    number: Any
     total: Any
     unit: Any
     bounds: Any
@@ -95,20 +96,16 @@ def scan_feature(
     for missing_left in range(1 + any_missing):
         scores = scratch.scores[: len(bins)]
         _score_cuts(feature, missing_left, node, rules, scratch, scores)
-        to_beat, winner, contenders = best.score[0] + handicap, -1, 0
+        to_beat, contenders = best.score[0] + handicap, 0
         for j in range(len(scores)):  # this vectorises, and most features stop at it
             contenders += scores[U(j)] > to_beat
-        for j in range(len(scores) if contenders else 0):
-            if scores[U(j)] > to_beat:
-                to_beat, winner = scores[U(j)], j
-        if winner >= 0 and not _is_allowed(winner, missing_left, node, rules, scratch):
-            to_beat, winner = best.score[0] + handicap, -1
-            for j in range(len(scores)):
-                if scores[U(j)] > to_beat and _is_allowed(j, missing_left, node, rules, scratch):
-                    to_beat, winner = scores[U(j)], j
-        if winner < 0:
+        if not contenders:
             continue
-        best.score[0] = to_beat - handicap
+        jitter = rules.jitter[: 0 if categorical else len(rules.jitter)]
+        winner = _choose_cut(cells, bins, feature, missing_left, jitter, node, rules, scratch)
+        if winner < 0 or scores[winner] <= to_beat:
+            continue
+        best.score[0] = scores[winner] - handicap
         for lane in range(n_lanes):
             best.left[lane] = scratch.prefix[lane, winner] + missing_left * missing[lane]
         after = winner + 1
@@ -123,6 +120,36 @@ def scan_feature(
         if categorical:
             for level in bins[winner + 1 :] if side else bins[: winner + 1]:
                 best.levels[level >> 5] |= 1 << (level & 31)
+
+
+@inline
+def _choose_cut(
+    cells: Any,
+    bins: Any,
+    feature: int,
+    missing_left: int,
+    jitter: Any,
+    node: Node,
+    rules: Rules,
+    scratch: Scratch,
+) -> int:
+    """The first allowed cut with the highest jittered score, or -1."""
+    winner = -1
+    for careful in range(2):  # the highest is nearly always allowed, so check only it at first
+        winner, highest = -1, -np.inf
+        for j in range(len(bins)):
+            score = scratch.scores[U(j)]
+            if len(jitter):
+                score += jitter[U(jitter_place(node.number, feature, bins[U(j)]))]
+            if (
+                score > highest
+                and not _is_empty(cells, bins[U(j)], len(node.total))
+                and (not careful or _is_allowed(j, missing_left, node, rules, scratch))
+            ):
+                winner, highest = j, score
+        if winner < 0 or _is_allowed(winner, missing_left, node, rules, scratch):
+            break
+    return winner
 
 
 @inline

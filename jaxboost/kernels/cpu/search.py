@@ -109,7 +109,7 @@ def search(
             continue
         i = turn ^ (source[turn & ~1] == SUBTRACTED)  # a built node goes before its sibling
         index, listed = window.first + i, source[i] == LISTED
-        node = Node(work.sums[index, 0], packed.unit, window.bounds[i])
+        node = Node(index, work.sums[index, 0], packed.unit, window.bounds[i])
         best = Best(
             found.score[run, i], found.split[run, i], found.left[run, i], found.levels[run, i]
         )
@@ -210,7 +210,7 @@ def pick(
         if not exists:
             continue
         total, left = work.sums[index, 0], found.left[chosen, i]
-        own = _own_score(Node(total, unit, window.bounds[i]), rules)
+        own = _own_score(Node(index, total, unit, window.bounds[i]), rules)
         splits.gain[i] = found.score[chosen, i, 0] - own
         for lane in range(len(unit)):
             work.sums[index, 1, lane] = left[lane]

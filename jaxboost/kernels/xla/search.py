@@ -1,10 +1,19 @@
 """The best split of each node, from its whole histogram at once."""
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxboost.data.bins import Bins
-from jaxboost.kernels.gain import RARE_LEVEL, ROUNDING, leaf_score, level_effect, ratio, split_score
+from jaxboost.kernels.gain import (
+    RARE_LEVEL,
+    ROUNDING,
+    jitter_place,
+    leaf_score,
+    level_effect,
+    ratio,
+    split_score,
+)
 from jaxboost.kernels.interface import Rules, Splits, Window
 from jaxboost.kernels.xla.histograms import Limbs, sum_by_feature
 from jaxboost.kernels.xla.lookup import owners
@@ -53,11 +62,14 @@ def best_splits(
     covers = [(_pair(side, k)[1] * rules.cover_weight).sum(-1) for side in (left, right)]
     least = jnp.minimum(*covers)
     valid = usable[:, place] & window.allowed[:, f] & (least >= rules.min_cover) & (least > 0)
-    valid &= (score > own + ROUNDING * jnp.abs(own)) & (
-        jnp.arange(2 * n_bins) < 2 * layout.start[-1]
-    )
+    valid &= jnp.arange(2 * n_bins) < 2 * layout.start[-1]
     if left.shape[-1] > 2 * k:
         valid &= jnp.minimum(left[..., -1], right[..., -1]) >= rules.min_rows
+    if len(rules.jitter):
+        at = jitter_place(window.first + slot[:, None], f, local[:, place])
+        jittered = jnp.where(valid, score + rules.jitter[at] * ~layout.categorical[f], -jnp.inf)
+        valid &= _is_highest(jittered, 2 * f + missing_left, 2 * bins.n_features)
+    valid &= score > own + ROUNDING * jnp.abs(own)
     best = jnp.argmax(jnp.where(valid, score, -jnp.inf), axis=1)
 
     found, f, place = valid[slot, best], f[best], place[best]
@@ -81,6 +93,13 @@ def best_splits(
         sums=sums.reshape(width, 2, 2, k),
     )
     return Splits(*(jnp.where(found, part.T, jnp.zeros_like(part.T)).T for part in splits))
+
+
+def _is_highest(score: Float[Array, "w cuts"], run: Int[Array, " cuts"], n_runs: int) -> Array:
+    score = lax.optimization_barrier(score)  # computed twice, it might round two ways
+    return (
+        score == jnp.full((len(score), n_runs), -jnp.inf, score.dtype).at[:, run].max(score)[:, run]
+    )
 
 
 def _pair(lanes: Float[Array, "... lanes"], k: int) -> tuple[Array, Array]:

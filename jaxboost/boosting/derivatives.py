@@ -1,0 +1,72 @@
+"""What one round knows of the loss around the current scores."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxboost.boosting.penalties import average_row
+from jaxboost.boosting.problem import Problem
+from jaxboost.step import safeguards
+from jaxboost.step.curvature import diagonal
+from jaxboost.step.noise import noise
+from jaxboost.step.objective import finite_or_zero
+from jaxboost.step.safeguards import Safeguards
+
+
+class Derivatives(NamedTuple):
+    """Every array but the last two has the outputs on its first axis.
+
+    Attributes:
+        split_g: The gradient that splits are chosen by.
+        average: The curvature of an average row.
+        chance: The gain of a split that fits only noise.
+        peak: The largest `chance` of any round so far.
+        due: Whether to try the Newton step on the true loss.
+    """
+
+    g: Float[Array, "k n"]
+    split_g: Float[Array, "k n"]
+    h: Float[Array, "k n"]
+    average: Float[Array, " k"]
+    chance: Float[Array, " k"]
+    peak: Float[Array, " k"]
+    guards: Safeguards
+    scores: Float[Array, "k n"]
+    due: Bool[Array, ""]
+
+    def of_outputs(self, first: Array, width: int) -> "Derivatives":
+        """The part that one tree fits. It still has all the scores."""
+        own = jax.tree.map(lambda a: take_outputs(a, first, width) if a.ndim else a, self)
+        return own._replace(scores=self.scores)
+
+
+def take_outputs(values: Array, first: Array, width: int, axis: int = 0) -> Array:
+    whole = values.shape[axis] == width
+    return values if whole else lax.dynamic_slice_in_dim(values, first, width, axis)
+
+
+def differentiate(problem: Problem, state: Any, rate: Float[Array, " k"]) -> Derivatives:
+    objective, params = problem.objective, problem.params
+    scores, guards = state.scores, state.guards
+    if objective.coupled:
+        scores += state.jitter * noise(objective.identity, params.random_state, scores)
+    g = split_g = finite_or_zero(objective.evaluate(scores)[1])
+    seed = params.random_state + (state.round.astype(jnp.uint32) << 12)
+    h = diagonal(objective, scores, params.hessian != "auto", seed)
+    due = safeguards.is_due(state.round - problem.first_round)
+    if params.step != "newton":
+        guards = lax.cond(
+            due, safeguards.measure, lambda *_: guards, objective, scores, g, h, guards
+        )
+    if params.step == "auto":
+        split_g, h = safeguards.safe_derivatives(objective, scores, g, h, guards)
+    elif params.step == "gradient":
+        h = safeguards.constant_curvature(g, objective.weight, guards)
+    if len(g) > 1:  # an output that does not learn should not choose splits
+        g, split_g = (jnp.where(rate[:, None] != 0, a, 0) for a in (g, split_g))
+    average, chance = average_row(split_g, h, objective.weight > 0)
+    peak = jnp.maximum(state.peak, chance)
+    return Derivatives(g, split_g, h, average, chance, peak, guards, scores, due)
