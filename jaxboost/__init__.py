@@ -6,7 +6,10 @@ from jaxboost import losses, metrics
 from jaxboost.boosting.adaboost import AdaBoost, adaboost
 from jaxboost.boosting.cross_validation import CrossValidation, cv
 from jaxboost.boosting.fit import fit
+from jaxboost.boosting.influence import influence
 from jaxboost.boosting.progress import Progress
+from jaxboost.boosting.refit import refit
+from jaxboost.boosting.stepping import Training, init, step
 from jaxboost.data.dataset import Data
 from jaxboost.losses import Loss, likelihood
 from jaxboost.metrics import Metric
@@ -26,13 +29,18 @@ __all__ = [
     "Progress",
     "Ranker",
     "Regressor",
+    "Training",
     "adaboost",
     "cv",
     "fit",
+    "influence",
+    "init",
     "likelihood",
     "load",
     "losses",
     "metrics",
+    "refit",
+    "step",
 ]
 
 

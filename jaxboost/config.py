@@ -84,9 +84,14 @@ def _callbacks(value: Any) -> tuple:
     return functions
 
 
-def _checked_in_use(text: str) -> Range:
+def _checked_in_use(text: str, traceable: bool = True) -> Range:
     """For values whose range depends on the data or the loss."""
-    return Range(text, lambda value: value)
+
+    def convert(value: Any) -> Any:
+        _require(traceable or not is_traced(value))
+        return value
+
+    return Range(text, convert)
 
 
 def _is_amount(x: float) -> bool:
@@ -220,13 +225,13 @@ class Params:
     monotone_constraints: Any = _parameter(
         None,
         HOST,
-        _checked_in_use("None, a dict by column or a list"),
+        _checked_in_use("None, a dict by column or a list", traceable=False),
         "1, -1 or 0 for a raw score that rises, falls or is free; or a list of them by output.",
     )
     interaction_constraints: Any = _parameter(
         None,
         HOST,
-        _checked_in_use("None or lists of columns"),
+        _checked_in_use("None or lists of columns", traceable=False),
         "The features on a path from the root must all be in one list.",
     )
     eval_metric: Any = _parameter(
@@ -240,6 +245,18 @@ class Params:
         HOST,
         _integer(1, optional=True),
         "Stop after this many rounds with no improvement on the last evaluation set.",
+    )
+    loss_params: Any = _parameter(
+        None,
+        HOST,
+        _checked_in_use("None or a pytree of arrays"),
+        "Where the loss's own parameters start. The loss and the link get them as `params`.",
+    )
+    optimizer: Any = _parameter(
+        None,
+        HOST,
+        _checked_in_use("None or an optax optimiser"),
+        "Moves `loss_params` once a round. By default, `optax.adam(0.05)`.",
     )
     init_model: Any = _parameter(
         None, HOST, _checked_in_use("None or a `Model`"), "A model to add `n_estimators` rounds to."
@@ -289,6 +306,9 @@ _NAMES = {
     kind: [name for name, entry in PARAMETERS.items() if entry.metadata["kind"] == kind]
     for kind in (TRACED, STATIC, HOST)
 }
+# What a model remembers, so that `refit` can solve its leaves as they were solved.
+LEAF_NUMBERS = ("reg_lambda", "reg_alpha", "max_delta_step", "path_smooth")
+LEAF_CHOICES = ("step", "hessian", "tree_method")
 # Other libraries' names that look nothing like ours.
 _SYNONYMS = {
     "eta": "learning_rate",

@@ -137,9 +137,7 @@ def assert_kernels_agree(X, y, weight, **params):
     assert_array_equal(fast.forest.size, portable.forest.size)
     assert_allclose(fast.predict(X), portable.predict(X), atol=1e-4)
 
-    matrix = to_device(
-        as_matrix(read_features(X, fast.spec.schema)[0], fast.spec.schema), len(y)
-    )
+    matrix = to_device(as_matrix(read_features(X, fast.spec.schema)[0], fast.spec.schema), len(y))
     for name in ("numba", "xla"):
         kernels, forest = choose_kernels(name, 2), jax.device_put(fast.forest)
         scores = jax.jit(kernels.predict, static_argnums=2)(forest, matrix, y[0].size)

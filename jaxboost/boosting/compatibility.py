@@ -13,11 +13,12 @@ from jaxboost.model.linking import link_arguments
 from jaxboost.model.model import Model
 from jaxboost.pytrees import is_traced
 from jaxboost.step.binding import loss_arguments
+from jaxboost.tree.constraints import Constraints
 
 _TREE_ONLY = """
-    hessian multi_strategy max_depth max_leaves grow_policy tree_method max_bin gamma
-    min_child_weight min_child_samples max_delta_step subsample sampling_method colsample_bytree
-    colsample_bylevel colsample_bynode num_parallel_tree monotone_constraints
+    hessian multi_strategy path_smooth random_strength max_depth max_leaves grow_policy tree_method
+    max_bin gamma min_child_weight min_child_samples max_delta_step subsample sampling_method
+    colsample_bytree colsample_bylevel colsample_bynode num_parallel_tree monotone_constraints
     interaction_constraints
 """
 
@@ -56,6 +57,21 @@ def check_combination(loss: Loss, data: Data, evals: dict[str, Data], params: Pa
         params.init_model is not None and params.base_score is not None,
         "init_model already has its base_score. Drop one of the two.",
     )
+    own = first_loss_params(params)
+    _refuse(
+        params.optimizer is not None and own is None,
+        "optimizer moves the loss's own parameters, so it needs loss_params=.",
+    )
+    _refuse(
+        params.loss_params is not None and "params" not in loss_arguments(loss, data, own),
+        "loss_params was given, but the loss does not take it. Write loss(pred, y, params).",
+    )
+
+
+def first_loss_params(params: Params) -> Any:
+    """Those given, or else those that `init_model` learned."""
+    given = params.loss_params
+    return getattr(params.init_model, "loss_params", None) if given is None else given
 
 
 def check_linear(schema: Schema, params: Params) -> None:
@@ -75,7 +91,8 @@ def check_linear(schema: Schema, params: Params) -> None:
 
 
 def check_extras_are_used(loss: Loss, data: Data, params: Params) -> None:
-    used = loss_arguments(loss, data, None) + link_arguments(loss.link, data.extras, None)
+    own = first_loss_params(params)
+    used = loss_arguments(loss, data, own) + link_arguments(loss.link, data.extras, own)
     if params.eval_metric is not None:
         used += [
             name
@@ -90,7 +107,7 @@ def check_extras_are_used(loss: Loss, data: Data, params: Params) -> None:
         )
 
 
-def check_eval_set(loss: Loss, rows: Data, training: Data) -> None:
+def check_eval_set(loss: Loss, rows: Data, training: Data, loss_params: Any) -> None:
     _refuse(
         (rows.base_margin is None) != (training.base_margin is None),
         "Either both the training rows and this set have a base_margin, or neither does. "
@@ -98,7 +115,7 @@ def check_eval_set(loss: Loss, rows: Data, training: Data) -> None:
     )
     shapes = [None if data.y is None else ("n", *data.y.shape[1:]) for data in (rows, training)]
     _refuse(shapes[0] != shapes[1], f"y has shape {shapes[0]}, but in training it has {shapes[1]}.")
-    for name in loss_arguments(loss, training, None):
+    for name in loss_arguments(loss, training, loss_params):
         _refuse(
             name in training.extras and name not in rows.extras,
             f"The loss got the extra {name!r} in training. "
@@ -139,3 +156,18 @@ def check_init_model(model: Any, data: Data, n_outputs: int | None, params: Para
         spec.needs_margin != (data.base_margin is not None),
         "Either both init_model and these rows have a base_margin, or neither does.",
     )
+
+
+def check_fixed_model(model: Model, n_outputs: int | None, constraints: Constraints) -> Constraints:
+    """The constraints that a model's leaves must keep when they are solved again."""
+    _refuse(
+        model.spec.n_outputs != n_outputs,
+        f"The model has {model.spec.n_outputs or 'scalar'} outputs, "
+        f"and this loss has {n_outputs or 'scalar'}.",
+    )
+    monotone = model.settings.get("monotone", constraints.monotone)
+    _refuse(
+        monotone.shape not in ((0, n_outputs or 1), (model.spec.schema.n_features, n_outputs or 1)),
+        "The model's monotone signs do not match its features.",
+    )
+    return constraints._replace(monotone=monotone.astype(np.int8))

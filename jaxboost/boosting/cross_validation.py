@@ -191,8 +191,8 @@ def _train_together(
 ) -> tuple[Record, int]:
     """The record of the mean, and the number of rounds that count."""
     # Centring the targets can cost a fold its default metric, and a mean needs all the folds.
-    setup = min((fold.setup for fold in folds), key=lambda setup: len(setup.labels["valid"]))
-    width, mean = len(setup.labels["valid"]), _MeanRecord(setup, params)
+    setup = min((fold.setup for fold in folds), key=lambda setup: len(setup.labels[-1][1]))
+    width, mean = len(setup.labels[-1][1]), _MeanRecord(setup, params)
     stopping, best = jax.device_get((setup.problem.stopping, setup.state.best))
     stopping = stopping._replace(patience=params.early_stopping_rounds or np.inf)
     values: Any = np.zeros((0, len(setup.labels), width), np.float32)

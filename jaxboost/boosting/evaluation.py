@@ -76,15 +76,19 @@ def read_evals(evals: Any) -> dict[str, Data]:
         )
     sets = {}
     for name, rows in evals.items():
-        if not isinstance(rows, Data) and not (isinstance(rows, tuple | list) and len(rows) == 2):
-            raise TypeError(
-                f"evals[{name!r}] must be a pair (X, y), or a jb.Data for anything more."
-            )
         with naming_set(name):
-            sets[name] = rows if isinstance(rows, Data) else Data(*rows)
-            if not len(sets[name]):
-                raise ValueError("X has no rows.")
+            sets[name] = read_rows("the set", rows)
     return sets
+
+
+def read_rows(name: str, rows: Any) -> Data:
+    if not isinstance(rows, Data):
+        if not isinstance(rows, tuple | list) or len(rows) != 2:
+            raise TypeError(f"{name} must be a pair (X, y), or a jb.Data for anything more.")
+        rows = Data(*rows)
+    if not len(rows):
+        raise ValueError("X has no rows.")
+    return rows
 
 
 @contextmanager

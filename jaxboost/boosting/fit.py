@@ -10,13 +10,15 @@ from jaxboost.boosting.evaluation import read_evals
 from jaxboost.boosting.loop import run_in_chunks, run_whole
 from jaxboost.boosting.progress import Reporter
 from jaxboost.boosting.record import Record
-from jaxboost.boosting.setup import set_up
-from jaxboost.config import read_params
+from jaxboost.boosting.setup import Setup, set_up
+from jaxboost.config import Params, read_params
 from jaxboost.data.dataset import Data, as_data
 from jaxboost.losses import as_loss
 from jaxboost.model.model import Model
 from jaxboost.pytrees import is_traced
 from jaxboost.step.diagnostics import check_progress
+
+_DATA_ARGUMENTS = ("weight", "base_margin", "extras", "group", "missing")
 
 
 def fit(
@@ -43,13 +45,8 @@ def fit(
 
     On Ctrl-C, the `KeyboardInterrupt` has the rounds so far as its `model`.
     """
-    loss, options = as_loss(loss), read_params(params)
-    data = as_data(
-        X, y, weight=weight, base_margin=base_margin, extras=extras, group=group, missing=missing
-    )
-    if extras:
-        check_extras_are_used(loss, data, options)
-    setup = set_up(loss, data, read_evals(evals), options)
+    rows = {"weight": weight, "base_margin": base_margin, "extras": extras, "group": group}
+    setup, data, options = prepare(loss, X, y, evals=evals, missing=missing, **rows, **params)
     problem, state, rates, record = setup.problem, setup.state, setup.rates, Record(setup, options)
 
     if is_traced((problem, state, rates)):
@@ -71,10 +68,22 @@ def fit(
     return record.model(reporter.n_rounds)
 
 
+def prepare(
+    loss: Any, X: Any, y: Any, *, evals: Any, **arguments: Any
+) -> tuple[Setup, Data, Params]:
+    """Read the arguments of `fit`, and do all that comes before the first round."""
+    parts = {name: arguments.pop(name, None) for name in _DATA_ARGUMENTS}
+    loss, params, data = as_loss(loss), read_params(arguments), as_data(X, y, **parts)
+    if parts["extras"]:
+        check_extras_are_used(loss, data, params)
+    return set_up(loss, data, read_evals(evals), params), data, params
+
+
 def record_rounds(record: Record, data: Data) -> Iterator[Float[Any, "rounds sets m"]]:
     """Train a chunk at a time, and yield the evaluation sets' values in its rounds."""
     setup = record.setup
     for state, outcome in run_in_chunks(setup.problem, setup.state, setup.rates):
-        check_progress(setup.problem.objective, state.scores, data, int(state.round))
+        objective = setup.problem.with_loss_params(state.learned.params).objective
+        check_progress(objective, state.scores, data, int(state.round))
         record.outcomes.append(outcome)
         yield outcome.values

@@ -25,14 +25,17 @@ _CHUNK_BYTES = 1 << 24
 MAX_PADDED_BYTES = 1 << 31
 
 _STORED = jax.checkpoint_policies.save_only_these_names(SEARCHED)
-_round = jax.jit(boost_round)  # so that finding its shapes and compiling it share one trace
+one_round = jax.jit(boost_round)  # so that finding its shapes and compiling it share one trace
 
 
 def _round_bytes(problem: Problem) -> int:
+    own = sum(a.nbytes for a in jax.tree.leaves(problem.objective.params))
     if problem.columns is not None:
-        return 4 * problem.n_outputs * (len(problem.columns.scale) + 1)
+        return own + 4 * problem.n_outputs * (len(problem.columns.scale) + 1)
     nodes = tree_sizes(problem.params, problem.bins, problem.leaf_width).nodes
-    return problem.trees_per_round * nodes * 4 * (8 + problem.leaf_width + problem.bins.level_words)
+    return own + problem.trees_per_round * nodes * 4 * (
+        8 + problem.leaf_width + problem.bins.level_words
+    )
 
 
 @jax.jit
@@ -43,12 +46,12 @@ def _run_chunk(
 
     def advance(loop: tuple[State, Outcome]) -> tuple[State, Outcome]:
         place = loop[0].round - first
-        state, outcome = _round(problem, loop[0], rates[place])
+        state, outcome = one_round(problem, loop[0], rates[place])
         return state, jax.tree.map(
             lambda a, b: lax.dynamic_update_index_in_dim(a, b, place, 0), loop[1], outcome
         )
 
-    shapes = _round.eval_shape(problem, state, rates[0])[1]
+    shapes = one_round.eval_shape(problem, state, rates[0])[1]
     room = jax.tree.map(lambda a: jnp.zeros((len(rates), *a.shape), a.dtype), shapes)
     return lax.while_loop(
         lambda loop: (

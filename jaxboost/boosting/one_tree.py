@@ -30,10 +30,14 @@ Fitted = tuple[Forest, Int[Array, " n"], Bool[Array, ""]]
 
 
 def fit_tree(
-    problem: Problem, at: Derivatives, rate: Float[Array, " k"], output: Int[Array, ""], key: Array
+    problem: Problem, at: Derivatives, rate: Float[Array, " k"], round_index: Array, index: Array
 ) -> Fitted:
-    """A tree for the outputs from `output` on, each row's leaf, and if its Newton step was poor."""
+    """A round's `index`th tree, each row's leaf, and whether its Newton step was poor."""
     params, kernels, bins = problem.params, problem.kernels, problem.bins
+    output = index // params.num_parallel_tree * problem.leaf_width
+    key = jax.random.fold_in(
+        jax.random.fold_in(jax.random.key(params.random_state), round_index), index
+    )
     at, rate = (
         at.of_outputs(output, problem.leaf_width),
         take_outputs(rate, output, problem.leaf_width),
@@ -62,7 +66,9 @@ def fit_tree(
 
 def rules_for(problem: Problem, at: Derivatives, output: Int[Array, ""], seed: Any) -> Rules:
     monotone = take_outputs(jnp.asarray(problem.constraints.monotone), output, len(at.g), axis=1)
-    return penalties.make_rules(problem.params, at.average, at.chance, at.guards.kinked, monotone, seed)
+    return penalties.make_rules(
+        problem.params, at.average, at.chance, at.guards.kinked, monotone, seed
+    )
 
 
 def gather_leaves(
@@ -105,7 +111,9 @@ def solve_leaves(
     jumps, strength = ancestors(outline.left, params.max_depth), penalties.path_smooth(params)
     if strength is not None:
         prior_rows = strength * _unexplained(problem, at, leaves)
-        value = smooth_paths(jumps, value, leaves.total_h, _count_rows(problem, at, leaves), prior_rows)
+        value = smooth_paths(
+            jumps, value, leaves.total_h, _count_rows(problem, at, leaves), prior_rows
+        )
         changed |= prior_rows > 0
     if len(leaves.rules.monotone):
         means = lax.stop_gradient(node_means(jumps, value, leaves.total_h))

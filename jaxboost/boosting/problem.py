@@ -1,6 +1,6 @@
 """All that stays the same from round to round."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jax.tree_util import register_dataclass
@@ -27,6 +27,7 @@ class Problem:
         n_outputs: 1 for a scalar score.
         columns: The linear booster's `Columns`, or None.
         design: Its training `Design`, or None.
+        update: One step on the loss's own parameters, or None.
     """
 
     bins: Any
@@ -42,6 +43,13 @@ class Problem:
     n_outputs: int = static()
     columns: Any = None
     design: Any = None
+    update: Any = None
+
+    def with_loss_params(self, params: Any) -> "Problem":
+        scorers = [s._replace(objective=replace(s.objective, params=params)) for s in self.scorers]
+        return replace(
+            self, objective=replace(self.objective, params=params), scorers=tuple(scorers)
+        )
 
     @property
     def leaf_width(self) -> int:

@@ -77,7 +77,7 @@ class Reporter:
         self.unprinted = None
 
     def _named(self, values: np.ndarray) -> dict[str, dict[str, float]]:
-        sets = zip(self.record.setup.labels.items(), values.tolist(), strict=True)
+        sets = zip(self.record.setup.labels, values.tolist(), strict=True)
         return {name: dict(zip(labels, row, strict=True)) for (name, labels), row in sets}
 
 

@@ -6,14 +6,26 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxboost.boosting.problem import Problem
 from jaxboost.boosting.round import Outcome
 from jaxboost.boosting.setup import Setup
-from jaxboost.config import Params
+from jaxboost.config import LEAF_NUMBERS, Params
 from jaxboost.kernels.forest import compact, concatenate
 from jaxboost.model.linear import Linear
 from jaxboost.model.model import Model
 from jaxboost.native import read_only
 from jaxboost.pytrees import is_traced
+
+
+def _numpy_for(tree: Any) -> Any:
+    return jax.numpy if is_traced(tree) else np
+
+
+def leaf_settings(problem: Problem, rates: Any) -> dict[str, Any]:
+    """See `Model.settings`."""
+    settings = {name: getattr(problem.params, name) for name in LEAF_NUMBERS}
+    settings |= {"learning_rate": rates, "monotone": problem.constraints.monotone}
+    return jax.tree.map(lambda a: _numpy_for(a).asarray(a), settings)
 
 
 @dataclass
@@ -30,7 +42,7 @@ class Record:
         return 0 if earlier is None else int(earlier.best_iteration) + 1
 
     def history(self, n_rounds: int) -> dict[str, dict[str, Any]]:
-        xp = jax.numpy if is_traced([outcome.values for outcome in self.outcomes]) else np
+        xp = _numpy_for([outcome.values for outcome in self.outcomes])
         values = xp.concatenate([outcome.values for outcome in self.outcomes])
         earlier = {} if self.params.init_model is None else self.params.init_model.history
         unknown = np.full(self.first_round, np.nan, values.dtype)
@@ -41,7 +53,7 @@ class Record:
 
         return {
             name: {label: series(name, label, values[:, i, j]) for j, label in enumerate(labels)}
-            for i, (name, labels) in enumerate(self.setup.labels.items())
+            for i, (name, labels) in enumerate(self.setup.labels)
         }
 
     def model(self, n_rounds: int, best: Any = None) -> Model:
@@ -57,13 +69,28 @@ class Record:
             forest = compact(forest, n_rounds * setup.spec.trees_per_round)
             forest, intercept = jax.tree.map(read_only, (forest, intercept))
         best = self.best_round(n_rounds) if best is None else best
-        model = Model(forest, intercept, best, self.history(n_rounds), None, setup.spec)
+        learned = self._after(best, setup.state.learned.params, "loss_params")
+        history, settings = self.history(n_rounds), self._settings(n_rounds)
+        model = Model(forest, intercept, best, history, learned, setup.spec, settings=settings)
         return model if setup.state.descent is None else self._with_coefficients(model, n_rounds)
 
+    def _after(self, best: Any, first: Any, name: str) -> Any:
+        """A field of the outcomes as it stood after round `best`."""
+        path = [jax.tree.map(lambda a: a[None], first), *(getattr(o, name) for o in self.outcomes)]
+        xp = _numpy_for((path, best))
+        return jax.tree.map(lambda *a: xp.concatenate(a)[best + 1 - self.first_round], *path)
+
+    def _settings(self, n_rounds: int) -> dict[str, Any]:
+        rates, earlier = [outcome.rate for outcome in self.outcomes], self.params.init_model
+        if earlier is not None:
+            if "learning_rate" not in earlier.settings:
+                return {}
+            rates.insert(0, earlier.settings["learning_rate"][: self.first_round])
+        return leaf_settings(self.setup.problem, _numpy_for(rates).concatenate(rates)[:n_rounds])
+
     def _with_coefficients(self, model: Model, n_rounds: int) -> Model:
-        path = [self.setup.state.descent.coef[None], *(outcome.coef for outcome in self.outcomes)]
-        xp = jax.numpy if is_traced(path) else np
-        coef = xp.concatenate(path)[model.best_iteration + 1 - self.first_round]
+        coef = self._after(model.best_iteration, self.setup.state.descent.coef, "coef")
+        xp = _numpy_for(coef)
         centre, scale = (xp.asarray(a) for a in self.setup.problem.columns[:2])
         linear = Linear(coef[:, :-1] / scale, centre, n_rounds)
         return replace(model, intercept=model.intercept + coef[:, -1], linear=linear)
@@ -73,13 +100,13 @@ class Record:
         if new_rounds == 0 or not self.params.early_stopping_rounds:
             return n_rounds - 1
         values = [outcome.values for outcome in self.outcomes]
-        xp = jax.numpy if is_traced(values) else np
+        xp = _numpy_for(values)
         watched = xp.concatenate(values)[:new_rounds, -1, xp.asarray(stopping.column)] * xp.asarray(
             stopping.sign
         )
         best = self.first_round + xp.argmin(xp.where(xp.isnan(watched), np.inf, watched))
         if xp is np and not (watched < np.inf).any():
-            name, labels = list(self.setup.labels.items())[-1]
+            name, labels = self.setup.labels[-1]
             raise FloatingPointError(
                 f"{labels[int(stopping.column)]} on evals[{name!r}] was never finite, so early "
                 "stopping cannot choose a round. Check its targets, or use another eval_metric."

@@ -1,8 +1,9 @@
 """One round of boosting, as a pure function."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -10,10 +11,11 @@ from jaxtyping import Array, Float, Int
 from jaxboost.boosting.derivatives import Derivatives, differentiate
 from jaxboost.boosting.evaluation import Best
 from jaxboost.boosting.linear import linear_step
-from jaxboost.boosting.one_tree import fit_tree
+from jaxboost.boosting.one_tree import Fitted, fit_tree
 from jaxboost.boosting.problem import Problem
 from jaxboost.kernels.forest import Forest, unstack
 from jaxboost.model.linear import no_trees
+from jaxboost.step.learning import Learned
 from jaxboost.step.leaves import spread
 from jaxboost.step.safeguards import Safeguards
 
@@ -35,6 +37,7 @@ class State(NamedTuple):
     peak: Float[Array, " k"]
     jitter: Float[Array, ""]
     best: Best
+    learned: Learned
     descent: Any = None
 
 
@@ -46,30 +49,42 @@ class Outcome(NamedTuple):
 
     trees: Forest
     values: Float[Array, "sets m"]
+    rate: Any = None
+    loss_params: Any = None
     coef: Any = None
 
 
 def boost_round(problem: Problem, state: State, rate: Float[Array, " k"]) -> tuple[State, Outcome]:
-    add = _add_trees if state.descent is None else _add_linear
-    state, trees = add(problem, state, differentiate(problem, state, rate), rate)
+    problem = problem.with_loss_params(state.learned.params)
+    at = differentiate(problem, state, rate)
+    if state.descent is None:
+        fit_one = partial(fit_tree, problem, at, rate, state.round)
+        state, trees = add_trees(problem, state, at, fit_one)
+    else:
+        state, trees = _add_linear(problem, state, at, rate)
+    if problem.update is not None:
+        learned = problem.update(problem.objective, state.scores, state.learned)
+        state = state._replace(learned=learned)
+        problem = problem.with_loss_params(state.learned.params)
+
     values, best = jnp.zeros((0, 1), state.scores.dtype), state.best._replace(round=state.round)
     if problem.scorers:
         sets = zip(problem.scorers, state.eval_scores, strict=True)
         values = jnp.stack([scorer.values(scores) for scorer, scores in sets])
         best = state.best.updated(problem.stopping, values, state.round)
     state = state._replace(round=state.round + 1, jitter=0 * state.jitter, best=best)
-    return state, Outcome(trees, values, None if state.descent is None else state.descent.coef)
+    coef = None if state.descent is None else state.descent.coef
+    return state, Outcome(trees, values, rate, state.learned.params, coef)
 
 
-def _add_trees(
-    problem: Problem, state: State, at: Derivatives, rate: Float[Array, " k"]
+def add_trees(
+    problem: Problem, state: State, at: Derivatives, fit_one: Callable[[Array], Fitted]
 ) -> tuple[State, Forest]:
-    key = jax.random.fold_in(jax.random.key(problem.params.random_state), state.round)
+    """Add the round's trees, `fit_one(0)`, `fit_one(1)` and so on, to every set's scores."""
 
     def add_tree(totals: tuple, index: Array) -> tuple[tuple, Forest]:
         scores, eval_scores, _ = totals
-        output = index // problem.params.num_parallel_tree * problem.leaf_width
-        tree, leaf, poor = fit_tree(problem, at, rate, output, jax.random.fold_in(key, index))
+        tree, leaf, poor = fit_one(index)
 
         def added(scores: Array, leaf: Array) -> Array:
             return scores + spread(tree.nodes.value, leaf, tree.output[0], len(scores))

@@ -1,19 +1,22 @@
 """From what a user passes to `fit`, to what the compiled loop takes."""
 
 import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import register_dataclass
 from jaxtyping import Array, Float
 
 from jaxboost.boosting import start
 from jaxboost.boosting.compatibility import (
     check_combination,
     check_eval_set,
+    check_fixed_model,
     check_init_model,
     check_linear,
+    first_loss_params,
 )
 from jaxboost.boosting.design import Columns, Design, make_design, measure_columns
 from jaxboost.boosting.evaluation import (
@@ -29,7 +32,7 @@ from jaxboost.boosting.linear import Descent, start_descent
 from jaxboost.boosting.problem import Problem
 from jaxboost.boosting.rates import read_rates
 from jaxboost.boosting.round import State
-from jaxboost.config import Params
+from jaxboost.config import LEAF_CHOICES, Params
 from jaxboost.data.bins import Bins
 from jaxboost.data.dataset import Data
 from jaxboost.data.matrix import as_matrix, to_device
@@ -43,10 +46,11 @@ from jaxboost.model.linking import trace_link
 from jaxboost.model.model import Model
 from jaxboost.model.spec import Spec
 from jaxboost.native import thread_count
-from jaxboost.pytrees import as_real, is_traced, real_dtype
+from jaxboost.pytrees import as_real, is_traced, real_dtype, static
 from jaxboost.step import diagnostics, safeguards
 from jaxboost.step.binding import bind
 from jaxboost.step.centring import Shift
+from jaxboost.step.learning import read_loss_params, start_learning
 from jaxboost.step.noise import noise, row_identities
 from jaxboost.step.objective import Objective
 from jaxboost.tree.approx import APPROX_FINE_BINS
@@ -56,15 +60,24 @@ from jaxboost.tree.constraints import read_constraints
 MAX_OUTPUTS = 10_000
 
 
-class Setup(NamedTuple):
-    """`labels` names each set's columns of `Outcome.values`. `rates` is `(rounds, outputs)`."""
+@register_dataclass
+@dataclass(frozen=True)
+class Setup:
+    """A fit before its first round.
+
+    Attributes:
+        rates: `(rounds, outputs)`.
+        shift: `(outputs,)`, what centring the targets has taken from the scores.
+        labels: Each evaluation set's name, and the names of its columns of `Outcome.values`.
+    """
 
     problem: Problem
     state: State
     rates: Any
     intercept: Any
-    spec: Spec
-    labels: dict[str, list[str]]
+    shift: Any
+    spec: Spec = static()
+    labels: tuple[tuple[str, tuple[str, ...]], ...] = static()
 
 
 class _Scoring(NamedTuple):
@@ -81,7 +94,10 @@ class _Scoring(NamedTuple):
         return start.margins(rows, self.shift, self.earlier, rows.padded_rows)
 
 
-def set_up(loss: Loss, data: Data, evals: dict[str, Data], params: Params) -> Setup:
+def set_up(
+    loss: Loss, data: Data, evals: dict[str, Data], params: Params, fixed: Model | None = None
+) -> Setup:
+    """With the `fixed` splits of a model, X is read in its columns and is not binned."""
     check_combination(loss, data, evals, params)
     n_outputs, earlier = count_outputs(loss, data), params.init_model
     data, k = _weigh_positives(data, params.scale_pos_weight), n_outputs or 1
@@ -89,17 +105,21 @@ def set_up(loss: Loss, data: Data, evals: dict[str, Data], params: Params) -> Se
         check_init_model(earlier, data, n_outputs, params)
     first_round: Any = np.int32(0 if earlier is None else earlier.best_iteration + 1)
     rates = read_rates(params.learning_rate, int(first_round), params.n_estimators, k)
-    scoring = _choose_scoring(loss, data, n_outputs, bool(evals), params)
+    own = first_loss_params(params) if fixed is None else fixed.loss_params
+    scoring = _choose_scoring(loss, data, n_outputs, bool(evals), params, read_loss_params(own))
     objective = _bind(scoring, data)
 
-    schema = data.features[1] if earlier is None else earlier.spec.schema
+    known = earlier or fixed
+    schema = data.features[1] if known is None else known.spec.schema
     constraints = read_constraints(
         params.monotone_constraints, params.interaction_constraints, schema, k
     )
+    if fixed is not None:
+        constraints = check_fixed_model(fixed, n_outputs, constraints)
     kernels, bins, columns, design = choose_kernels(params.kernels, params.n_jobs), None, None, None
     if params.booster == "gblinear":
         columns, design = _standardise(data, schema, params)
-    else:
+    elif fixed is None:
         bins = _bins(data, schema, params, kernels)
         objective = _identify_rows(objective, bins, data)
 
@@ -108,6 +128,7 @@ def set_up(loss: Loss, data: Data, evals: dict[str, Data], params: Params) -> Se
     scores = margin + added[:, None]
     jitter = _check_start(objective, scores, data, params)
     features, scorers, eval_scores = _bind_evals(scoring, evals, data, schema, columns, added)
+    update, learned = start_learning(params.optimizer, objective, scores)
     descent = None
     if columns is not None:
         descent, intercept = _start_linear(columns, earlier, intercept)
@@ -126,22 +147,34 @@ def set_up(loss: Loss, data: Data, evals: dict[str, Data], params: Params) -> Se
         n_outputs=k,
         columns=columns,
         design=design,
+        update=update,
     )
     guards, best = safeguards.unmeasured(k, real_dtype()), Best(as_real(np.inf), first_round - 1)
     peak = as_real(np.zeros(k))
-    state = State(first_round, scores, eval_scores, guards, peak, jitter, best, descent)
+    state = State(first_round, scores, eval_scores, guards, peak, jitter, best, learned, descent)
     offset, needs_margin = tuple(scoring.shift.offset.tolist()), data.base_margin is not None
+    choices = tuple((name, getattr(params, name)) for name in LEAF_CHOICES)
     spec = Spec(
-        schema, loss.link, n_outputs, offset, needs_margin, problem.trees_per_round, params.n_jobs
+        schema,
+        loss.link,
+        n_outputs,
+        offset,
+        needs_margin,
+        problem.trees_per_round,
+        params.n_jobs,
+        choices,
     )
-    labels = {name: ["loss", *(metric.label for metric in scoring.metrics)] for name in evals}
-    return Setup(*jax.device_put((problem, state)), rates, intercept, spec, labels)
+    labels = tuple(
+        (name, ("loss", *(metric.label for metric in scoring.metrics))) for name in evals
+    )
+    shift = as_real(scoring.shift.scores)
+    return Setup(*jax.device_put((problem, state)), rates, intercept, shift, spec, labels)
 
 
 def _choose_scoring(
-    loss: Loss, data: Data, n_outputs: int | None, has_evals: bool, params: Params
+    loss: Loss, data: Data, n_outputs: int | None, has_evals: bool, params: Params, loss_params: Any
 ) -> _Scoring:
-    metrics, loss_params = read_metrics(params.eval_metric, loss) if has_evals else [], None
+    metrics = read_metrics(params.eval_metric, loss) if has_evals else []
     asked = params.eval_metric is not None
     shift, metrics = centre_targets(loss, metrics, asked, data, n_outputs, loss_params)
     return _Scoring(loss, metrics, n_outputs, loss_params, params.init_model, shift)
@@ -202,7 +235,7 @@ def _bind_evals(
     features, scorers, scores = [], [], []
     for name, rows in evals.items():
         with naming_set(name):
-            check_eval_set(loss, rows, training)
+            check_eval_set(loss, rows, training, loss_params)
             X, size = rows.aligned(schema), rows.padded_rows
             features.append(
                 to_device(as_matrix(X, schema), size)

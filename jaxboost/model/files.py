@@ -31,6 +31,7 @@ def write(
     loss_params: Any,
     spec: Spec,
     linear: Linear | None,
+    settings: dict[str, Any],
     **_: Any,
 ) -> None:
     if is_traced((forest, linear)) or forest.root.ndim != 1:
@@ -49,6 +50,8 @@ def write(
         "best_iteration": int(best_iteration),
         "history": _write_tree(history, extra),
         "loss_params": _write_tree(loss_params, extra),
+        "settings": _write_tree(settings, extra),
+        "choices": dict(spec.choices),
     }
     arrays = {**forest.nodes._asdict(), **forest._asdict(), "intercept": intercept}
     arrays |= {f"array_{i}": array for i, array in enumerate(extra)}
@@ -127,6 +130,7 @@ def _read_model(
         offset=tuple(map(float, metadata["offset"])),
         needs_margin=bool(metadata["needs_margin"]),
         trees_per_round=metadata["trees_per_round"],
+        choices=tuple((name, str(value)) for name, value in metadata["choices"].items()),
     )
     nodes = Nodes(*(arrays[name] for name in Nodes._fields))
     forest = Forest(nodes, *(arrays[name] for name in Forest._fields[1:]))
@@ -140,6 +144,7 @@ def _read_model(
         "best_iteration": metadata["best_iteration"],
         "history": history,
         "loss_params": _read_tree(metadata["loss_params"], arrays),
+        "settings": dict(_read_tree(metadata["settings"], arrays)),
         "spec": spec,
         "linear": linear,
     }

@@ -1,7 +1,7 @@
 """A fitted model."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -39,6 +39,7 @@ class Model:
         history: `history[set][name]` has the value after each round.
         loss_params: The loss's own parameters, as learned.
         linear: None, unless `booster="gblinear"`. Then `forest` is empty.
+        settings: The rates, penalties and monotone signs that the leaves were solved with.
     """
 
     forest: Forest
@@ -48,6 +49,7 @@ class Model:
     loss_params: Any
     spec: Spec = static()
     linear: Linear | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
 
     @property
     def base_score(self) -> Any:

@@ -23,6 +23,7 @@ class Spec:
         n_outputs: None if the raw score is a scalar.
         offset: For each output, a float64 part of the raw score that training left out.
         n_jobs: Threads for prediction. It is not saved.
+        choices: The names and values of the parameters that chose how leaves were solved.
     """
 
     schema: Schema
@@ -32,6 +33,7 @@ class Spec:
     needs_margin: bool
     trees_per_round: int
     n_jobs: int | None = None
+    choices: tuple[tuple[str, str], ...] = ()
 
 
 def margin_rows(margin: Any, k: int) -> Float[Array, "k n"]:

@@ -1,6 +1,7 @@
 """Binding a `Loss` to the rows of a `Data`, which is where mistakes in it are found."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -45,21 +46,7 @@ def bind(loss: Loss, data: Data, n_outputs: int | None, size: int, params: Any =
     arrays = {"y": data.y} | {name: given[name] for name in names if name != "params"}
 
     def make_batch(inputs: dict[str, Any], rows: Any = None) -> Batch:
-        drop = int(scope != "all")
-        pred_rows = () if scope == "row" else (n,) if scope == "all" else rows.shape[1:]
-        pred = jax.ShapeDtypeStruct((n_outputs or 1, *pred_rows), real_dtype())
-
-        def attempt(fn: Callable[..., Any], inputs: dict[str, Any]) -> Traced:
-            call = _adapt(fn, loss, data, n_outputs, params)
-            return trace_explained("loss", call, pred, shapes(inputs, drop), shapes(params))
-
-        inputs, fn = choose_dtypes(inputs, lambda inputs: attempt(loss.fn, inputs))
-        require_scalar(fn, "loss", _VECTOR_CURES[scope])
-        arguments = pred, shapes(inputs, drop), shapes(params)
-        curvature = fn if loss.curvature is None else attempt(loss.curvature, inputs)
-        return Batch(
-            _with_gradient(fn, *arguments), _with_hessian(curvature, *arguments), inputs, rows
-        )
+        return _trace_batch(loss, data.extras, n_outputs, params, inputs, rows, n)
 
     if scope == "group":
         batches = [
@@ -75,16 +62,53 @@ def bind(loss: Loss, data: Data, n_outputs: int | None, size: int, params: Any =
     return Objective(tuple(batches), pad_rows(weight, size, 0), None, params, scope, whole_size)
 
 
-def loss_arguments(loss: Loss, data: Data, params: Any, fn: Any = None) -> list[str]:
+def rebind(objective: Objective, loss: Loss, n_outputs: int | None) -> Objective:
+    """Another loss of the same scope, on the same rows."""
+    if loss.scope != objective.scope:
+        raise ValueError(f"The loss must have the first one's scope, {objective.scope!r}.")
+    extras = objective.batches[0].inputs.keys() - {"y", "mask"}
+    batches = [
+        _trace_batch(
+            loss, extras, n_outputs, objective.params, b.inputs, b.rows, objective.whole_size
+        )
+        for b in objective.batches
+    ]
+    return replace(objective, batches=tuple(batches))
+
+
+def loss_arguments(loss: Loss, data: Data, params: Any) -> list[str]:
     special = ["weight"] * (loss.scope != "row") + ["params"] * (params is not None)
-    return named_arguments(fn or loss.fn, 2 + (loss.scope == "group"), data.extras, special, "loss")
+    return named_arguments(loss.fn, 2 + (loss.scope == "group"), data.extras, special, "loss")
 
 
-def _adapt(
-    fn: Callable[..., Any], loss: Loss, data: Data, n_outputs: int | None, params: Any
-) -> Any:
+def _trace_batch(
+    loss: Loss,
+    extras: Collection[str],
+    n_outputs: int | None,
+    params: Any,
+    inputs: dict[str, Any],
+    rows: Any,
+    n_rows: int | None,
+) -> Batch:
+    drop = int(loss.scope != "all")
+    pred_rows = () if loss.scope == "row" else (n_rows,) if loss.scope == "all" else rows.shape[1:]
+    pred = jax.ShapeDtypeStruct((n_outputs or 1, *pred_rows), real_dtype())
+    special = ["weight"] * ("weight" in inputs) + ["params"] * (params is not None)
+
+    def attempt(fn: Callable[..., Any], inputs: dict[str, Any]) -> Traced:
+        names = named_arguments(fn, 2 + (loss.scope == "group"), extras, special, "loss")
+        call = _adapt(fn, loss, names, n_outputs)
+        return trace_explained("loss", call, pred, shapes(inputs, drop), shapes(params))
+
+    inputs, fn = choose_dtypes(inputs, lambda inputs: attempt(loss.fn, inputs))
+    require_scalar(fn, "loss", _VECTOR_CURES[loss.scope])
+    arguments = pred, shapes(inputs, drop), shapes(params)
+    curvature = fn if loss.curvature is None else attempt(loss.curvature, inputs)
+    return Batch(_with_gradient(fn, *arguments), _with_hessian(curvature, *arguments), inputs, rows)
+
+
+def _adapt(fn: Callable[..., Any], loss: Loss, names: list[str], n_outputs: int | None) -> Any:
     """From the form that `Batch` describes to the user's."""
-    names = loss_arguments(loss, data, params, fn)
 
     def call(pred: Any, inputs: dict[str, Any], params: Any) -> Any:
         given = inputs | {"params": params}

@@ -1,0 +1,147 @@
+"""Solving a model's leaves again, with its splits fixed."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxboost.boosting.derivatives import differentiate, take_outputs
+from jaxboost.boosting.evaluation import read_rows
+from jaxboost.boosting.one_tree import gather_leaves, rules_for, solve_leaves
+from jaxboost.boosting.problem import Problem
+from jaxboost.boosting.record import leaf_settings
+from jaxboost.boosting.round import State, add_trees
+from jaxboost.boosting.setup import set_up
+from jaxboost.config import LEAF_NUMBERS, read_params
+from jaxboost.data.matrix import Matrix, as_matrix, to_device
+from jaxboost.data.wide import truncate
+from jaxboost.kernels.forest import Forest, compact
+from jaxboost.losses import as_loss
+from jaxboost.model.model import Model
+from jaxboost.pytrees import is_traced
+from jaxboost.step.diagnostics import check_progress
+from jaxboost.tree.shape import Outline, widest_bounds
+
+_OPTIONS = {*LEAF_NUMBERS, "step", "hessian", "learning_rate", "base_score", "n_jobs", "kernels"}
+
+
+def refit(model: Model, loss: Any, data: Any, **params: Any) -> Model:
+    """Solve the intercept and each tree's leaves in turn, for a new loss or new rows.
+
+    A leaf that no row reaches keeps its value. Every row is used, whatever `subsample` was.
+
+    Args:
+        data: A `Data`, or a pair `(X, y)`.
+        **params: Those of `fit` that act on leaves. They default to the model's own.
+    """
+    model.require_trees("refit")
+    for name in params.keys() - _OPTIONS:
+        raise ValueError(f"refit has no use for {name}. It takes {', '.join(sorted(_OPTIONS))}.")
+    loss, data, spec, forest = as_loss(loss), read_rows("data", data), model.spec, model.forest
+    if not is_traced(model):
+        forest = model.used_trees("refit")
+    n_rounds, width = len(forest.root) // spec.trees_per_round, forest.nodes.value.shape[1]
+    given = _own_params(model, n_rounds) | params
+    if "learning_rate" not in given:
+        raise ValueError("This model does not record its learning rate. Pass learning_rate=.")
+    options = read_params(
+        given
+        | {
+            "n_estimators": n_rounds,
+            "max_depth": 0,
+            "multi_strategy": "multi_output_tree"
+            if width == len(spec.offset)
+            else "one_output_per_tree",
+            "num_parallel_tree": spec.trees_per_round * width // len(spec.offset),
+        }
+    )
+    setup = set_up(loss, data, {}, options, fixed=model)
+    X = to_device(as_matrix(data.aligned(spec.schema), spec.schema), data.padded_rows)
+    room = (
+        len(forest.nodes.left) // len(forest.root)
+        if is_traced(forest)
+        else int(forest.size.max(initial=1))
+    )
+    state, value = _solve_again(setup.problem, setup.state, X, forest, setup.rates, room)
+
+    forest, intercept = forest._replace(nodes=forest.nodes._replace(value=value)), setup.intercept
+    if not is_traced(value):
+        check_progress(setup.problem.objective, state.scores, data, n_rounds)
+        forest, intercept = compact(forest), np.asarray(intercept)
+    spec, settings = setup.spec, leaf_settings(setup.problem, setup.rates)
+    return replace(
+        model, forest=forest, intercept=intercept, history={}, spec=spec, settings=settings
+    )
+
+
+def _own_params(model: Model, n_rounds: int) -> dict[str, Any]:
+    settings = model.settings
+    params = {name: settings[name] for name in LEAF_NUMBERS if settings.get(name) is not None}
+    if "learning_rate" in settings:
+        params["learning_rate"] = settings["learning_rate"][:n_rounds]
+    return params | dict(model.spec.choices)
+
+
+@jax.jit(static_argnames="room")
+def _solve_again(
+    problem: Problem,
+    state: State,
+    X: Matrix,
+    forest: Forest,
+    rates: Float[Array, "rounds k"],
+    room: int,
+) -> tuple[State, Float[Array, "nodes w"]]:
+    """`room` is at least the size of the largest tree."""
+    nodes, width, place = forest.nodes, problem.leaf_width, jnp.arange(room)
+
+    def places(number: Array) -> Array:
+        return jnp.where(
+            place < forest.size[number, None], forest.root[number, None] + place, len(nodes.left)
+        )
+
+    def advance(state: State, rate: Array) -> tuple[State, Array]:
+        at = differentiate(problem, state, rate)
+
+        def solve_tree(index: Array) -> tuple[Forest, Array, Array]:
+            number = state.round * problem.trees_per_round + index
+            own = jax.tree.map(lambda a: a.at[places(number)].get(mode="fill", fill_value=0), nodes)
+            size, output = forest.size[number], forest.output[number]
+            tree = Forest(own, jnp.zeros(1, jnp.int32), size[None], output[None], forest.level_sets)
+            leaf = problem.kernels.traverse(*lax.stop_gradient((tree, X)))[0]
+            part = at.of_outputs(output, width)
+            rules = rules_for(problem, part, output, np.uint32(0))
+            direction = jnp.zeros((room, width), jnp.int8)
+            if len(rules.monotone):  # a split at infinity parts only the missing values
+                direction = (
+                    rules.monotone[own.feature] * (truncate(own.threshold) < jnp.inf)[:, None]
+                )
+            outline = Outline(
+                size,
+                own.left,
+                widest_bounds(problem.params, room, width),
+                direction,
+                jnp.bool_(False),
+            )
+            leaves = gather_leaves(problem, part, rules, output, leaf, None, room)
+            kept = jnp.zeros(room, bool).at[leaf].max(problem.objective.weight > 0)
+            value, poor = solve_leaves(
+                problem, part, leaves, outline, take_outputs(rate, output, width)
+            )
+            return (
+                tree._replace(nodes=own._replace(value=jnp.where(kept[:, None], value, own.value))),
+                leaf,
+                poor,
+            )
+
+        state, trees = add_trees(problem, state, at, solve_tree)
+        return state._replace(round=state.round + 1, jitter=0 * state.jitter), trees.nodes.value
+
+    state, values = lax.scan(advance, state, rates)
+    every = places(jnp.arange(len(forest.root))).ravel()
+    return state, jnp.zeros(nodes.value.shape, values.dtype).at[every].set(
+        values.reshape(-1, width), mode="drop"
+    )

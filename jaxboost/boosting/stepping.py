@@ -1,0 +1,94 @@
+"""The pure `init` and `step` that `fit` is made of, for those who write their own loop."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import register_dataclass
+
+from jaxboost.boosting.fit import prepare
+from jaxboost.boosting.loop import one_round
+from jaxboost.boosting.record import Record
+from jaxboost.boosting.round import Outcome, State
+from jaxboost.boosting.setup import Setup
+from jaxboost.config import Params
+from jaxboost.kernels.forest import unstack
+from jaxboost.losses import Loss, as_loss
+from jaxboost.model.model import Model
+from jaxboost.pytrees import as_real, static
+from jaxboost.step.binding import rebind
+
+
+@dataclass(frozen=True, eq=False)
+class _Origin:
+    """The parameters that never reach the compiled loop, compared by identity."""
+
+    params: Params
+
+
+@register_dataclass
+@dataclass(frozen=True, eq=False)
+class Training:
+    """A fit between two rounds. It is a pytree of fixed shape, so `lax.scan` can carry it."""
+
+    setup: Setup
+    state: State
+    n_rows: int = static()
+    origin: _Origin = static()
+
+    @property
+    def round(self) -> Any:
+        """The number of rounds so far."""
+        return self.state.round
+
+    @property
+    def scores(self) -> Any:
+        """The training rows' raw scores: `(n,)`, or `(n, outputs)`."""
+        scores = self.state.scores[:, : self.n_rows].T + self.setup.shift
+        return scores if self.setup.spec.n_outputs else scores[:, 0]
+
+    def model(self, rounds: Outcome | Sequence[Outcome]) -> Model:
+        """The model from every round that `step` gave: in a list, or stacked by `lax.scan`."""
+        if not isinstance(rounds, Outcome):
+            if not len(rounds):
+                raise ValueError("A model needs at least one round from jb.step.")
+            rounds = jax.tree.map(lambda *parts: jnp.stack(parts), *rounds)
+        outcome = rounds._replace(trees=unstack(rounds.trees))
+        record = Record(self.setup, self.origin.params, [outcome])
+        return record.model(record.first_round + len(outcome.values))
+
+
+def init(
+    loss: Any, X: Any, y: Any = None, *, evals: Mapping[str, Any] | None = None, **arguments: Any
+) -> Training:
+    """Check and bin the data, and find the intercept. It takes the arguments of `fit`."""
+    for name in arguments.keys() & {"callbacks", "early_stopping_rounds"}:
+        raise ValueError(f"{name} belongs to fit's loop. Your own can read each round's `values`.")
+    setup, data, params = prepare(loss, X, y, evals=evals, **arguments)
+    return Training(setup, setup.state, len(data), _Origin(params))
+
+
+def step(
+    training: Training, loss: Any = None, *, learning_rate: Any = None
+) -> tuple[Training, Outcome]:
+    """Add one round. The second result has its trees, and the evaluation sets' `values`.
+
+    Args:
+        loss: The loss for this round alone. It has the first one's scope and outputs, and can
+            name the extras that that one named. Evaluation sets keep the first.
+        learning_rate: The rate for this round. Past `n_estimators`, the last one holds by default.
+    """
+    setup, state, problem = training.setup, training.state, training.setup.problem
+    if loss is not None:
+        if callable(loss) and not isinstance(loss, Loss):
+            loss = Loss(loss, scope=problem.objective.scope)
+        objective = rebind(problem.objective, as_loss(loss), setup.spec.n_outputs)
+        problem = replace(problem, objective=objective, first_round=state.round)  # measure it anew
+    if learning_rate is None:
+        rate = jnp.asarray(setup.rates).at[state.round - setup.problem.first_round].get(mode="clip")
+    else:
+        rate = jnp.broadcast_to(as_real(learning_rate), (problem.n_outputs,))
+    state, outcome = one_round(problem, state, rate)
+    return replace(training, state=state), outcome
