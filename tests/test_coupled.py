@@ -7,7 +7,7 @@ import pytest
 from plain import CONSTANT, X_NEW, N, X, fit, noise, rms
 
 import jaxboost as jb
-from jaxboost.step.binding import size_classes
+from jaxboost.steps.binding import size_classes
 
 GROUP = np.random.default_rng(1).permutation(N) // 10
 

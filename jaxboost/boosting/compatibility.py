@@ -12,7 +12,7 @@ from jaxboost.losses.loss import Loss
 from jaxboost.model.linking import link_arguments
 from jaxboost.model.model import Model
 from jaxboost.pytrees import is_traced
-from jaxboost.step.binding import loss_arguments
+from jaxboost.steps.binding import loss_arguments
 from jaxboost.tree.constraints import Constraints
 
 _TREE_ONLY = """

@@ -9,11 +9,11 @@ from jaxtyping import Array, Bool, Float
 
 from jaxboost.boosting.penalties import average_row
 from jaxboost.boosting.problem import Problem
-from jaxboost.step import safeguards
-from jaxboost.step.curvature import diagonal
-from jaxboost.step.noise import noise
-from jaxboost.step.objective import finite_or_zero
-from jaxboost.step.safeguards import Safeguards
+from jaxboost.steps import safeguards
+from jaxboost.steps.curvature import diagonal
+from jaxboost.steps.noise import noise
+from jaxboost.steps.objective import finite_or_zero
+from jaxboost.steps.safeguards import Safeguards
 
 
 class Derivatives(NamedTuple):

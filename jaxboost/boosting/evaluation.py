@@ -17,17 +17,17 @@ from jaxboost.losses.loss import Loss
 from jaxboost.metrics import Metric, as_metric
 from jaxboost.model.linking import apply_link
 from jaxboost.pytrees import as_real, real_dtype
-from jaxboost.step.binding import bind
-from jaxboost.step.calling import (
+from jaxboost.steps.binding import bind
+from jaxboost.steps.calling import (
     choose_dtypes,
     named_arguments,
     require_scalar,
     shapes,
     trace_explained,
 )
-from jaxboost.step.centring import Shift, choose_shift
-from jaxboost.step.objective import Objective
-from jaxboost.step.tracing import Traced
+from jaxboost.steps.centring import Shift, choose_shift
+from jaxboost.steps.objective import Objective
+from jaxboost.steps.tracing import Traced
 
 
 class Scorer(NamedTuple):

@@ -16,7 +16,7 @@ from jaxboost.data.dataset import Data, as_data
 from jaxboost.losses import as_loss
 from jaxboost.model.model import Model
 from jaxboost.pytrees import is_traced
-from jaxboost.step.diagnostics import check_progress
+from jaxboost.steps.diagnostics import check_progress
 
 _DATA_ARGUMENTS = ("weight", "base_margin", "extras", "group", "missing")
 

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float
 from jaxboost.boosting.derivatives import Derivatives
 from jaxboost.boosting.problem import Problem
 from jaxboost.kernels.gain import clip, ratio
-from jaxboost.step.line_search import find_crossing, slopes_along
+from jaxboost.steps.line_search import find_crossing, slopes_along
 
 _MEMORY = 8
 _SLOPE_LEFT = 0.1  # the line search ends at this share of the first slope

@@ -16,7 +16,7 @@ from jaxboost.boosting.problem import Problem
 from jaxboost.boosting.round import Outcome, State, boost_round
 from jaxboost.data.padding import pad_rows
 from jaxboost.kernels.forest import compact, unstack
-from jaxboost.step.implicit import SEARCHED
+from jaxboost.steps.implicit import SEARCHED
 from jaxboost.tree.shape import tree_sizes
 
 _CHUNK_SECONDS = 0.5  # Ctrl-C is answered between chunks

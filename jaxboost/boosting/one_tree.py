@@ -15,9 +15,9 @@ from jaxboost.kernels.forest import Forest
 from jaxboost.kernels.gain import clip, leaf_score, ratio
 from jaxboost.kernels.interface import Rules
 from jaxboost.kernels.linear_maps import leaf_sums
-from jaxboost.step.implicit import search
-from jaxboost.step.leaves import Leaves, diagonal_step, full_step
-from jaxboost.step.refinement import refine
+from jaxboost.steps.implicit import search
+from jaxboost.steps.leaves import Leaves, diagonal_step, full_step
+from jaxboost.steps.refinement import refine
 from jaxboost.tree.approx import propose_bins
 from jaxboost.tree.constraints import monotone_bounds
 from jaxboost.tree.grow import Task, grow

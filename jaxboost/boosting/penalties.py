@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxboost.config import Params
 from jaxboost.kernels.gain import JITTER_SIZE, ratio
 from jaxboost.kernels.interface import Rules
-from jaxboost.step.noise import noise
+from jaxboost.steps.noise import noise
 
 # In average rows' curvature.
 AUTO_LAMBDA = 2.0

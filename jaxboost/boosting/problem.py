@@ -9,8 +9,8 @@ from jaxboost.boosting.evaluation import Scorer, Stopping
 from jaxboost.config import Params
 from jaxboost.kernels.interface import Kernels
 from jaxboost.pytrees import static
-from jaxboost.step.curvature import FEW_OUTPUTS
-from jaxboost.step.objective import Objective
+from jaxboost.steps.curvature import FEW_OUTPUTS
+from jaxboost.steps.objective import Objective
 from jaxboost.tree.constraints import Constraints
 
 

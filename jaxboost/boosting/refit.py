@@ -23,7 +23,7 @@ from jaxboost.kernels.forest import Forest, compact
 from jaxboost.losses import as_loss
 from jaxboost.model.model import Model
 from jaxboost.pytrees import is_traced
-from jaxboost.step.diagnostics import check_progress
+from jaxboost.steps.diagnostics import check_progress
 from jaxboost.tree.shape import Outline, widest_bounds
 
 _OPTIONS = {*LEAF_NUMBERS, "step", "hessian", "learning_rate", "base_score", "n_jobs", "kernels"}

@@ -15,9 +15,9 @@ from jaxboost.boosting.one_tree import Fitted, fit_tree
 from jaxboost.boosting.problem import Problem
 from jaxboost.kernels.forest import Forest, unstack
 from jaxboost.model.linear import no_trees
-from jaxboost.step.learning import Learned
-from jaxboost.step.leaves import spread
-from jaxboost.step.safeguards import Safeguards
+from jaxboost.steps.learning import Learned
+from jaxboost.steps.leaves import spread
+from jaxboost.steps.safeguards import Safeguards
 
 
 class State(NamedTuple):

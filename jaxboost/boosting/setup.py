@@ -47,12 +47,12 @@ from jaxboost.model.model import Model
 from jaxboost.model.spec import Spec
 from jaxboost.native import thread_count
 from jaxboost.pytrees import as_real, is_traced, real_dtype, static
-from jaxboost.step import diagnostics, safeguards
-from jaxboost.step.binding import bind
-from jaxboost.step.centring import Shift
-from jaxboost.step.learning import read_loss_params, start_learning
-from jaxboost.step.noise import noise, row_identities
-from jaxboost.step.objective import Objective
+from jaxboost.steps import diagnostics, safeguards
+from jaxboost.steps.binding import bind
+from jaxboost.steps.centring import Shift
+from jaxboost.steps.learning import read_loss_params, start_learning
+from jaxboost.steps.noise import noise, row_identities
+from jaxboost.steps.objective import Objective
 from jaxboost.tree.approx import APPROX_FINE_BINS
 from jaxboost.tree.binning import make_bins
 from jaxboost.tree.constraints import read_constraints

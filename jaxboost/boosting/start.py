@@ -13,11 +13,11 @@ from jaxboost.losses import Likelihood, Loss
 from jaxboost.model.model import Model
 from jaxboost.model.spec import margin_rows
 from jaxboost.pytrees import as_real, is_traced, real_dtype
-from jaxboost.step import diagnostics
-from jaxboost.step.centring import Shift
-from jaxboost.step.inspection import inspect
-from jaxboost.step.intercept import find_intercept
-from jaxboost.step.objective import Objective
+from jaxboost.steps import diagnostics
+from jaxboost.steps.centring import Shift
+from jaxboost.steps.inspection import inspect
+from jaxboost.steps.intercept import find_intercept
+from jaxboost.steps.objective import Objective
 
 _JITTER = 1e-2
 

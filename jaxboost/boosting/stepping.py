@@ -18,7 +18,7 @@ from jaxboost.kernels.forest import unstack
 from jaxboost.losses import Loss, as_loss
 from jaxboost.model.model import Model
 from jaxboost.pytrees import as_real, static
-from jaxboost.step.binding import rebind
+from jaxboost.steps.binding import rebind
 
 
 @dataclass(frozen=True, eq=False)

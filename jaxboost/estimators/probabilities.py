@@ -13,8 +13,8 @@ from jaxboost.data.padding import pad_rows
 from jaxboost.losses import Loss
 from jaxboost.model.linking import apply_link_on_host
 from jaxboost.pytrees import as_real
-from jaxboost.step.binding import bind
-from jaxboost.step.inspection import inspect
+from jaxboost.steps.binding import bind
+from jaxboost.steps.inspection import inspect
 
 _TOLERANCE = 1e-4
 

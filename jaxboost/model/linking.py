@@ -9,8 +9,8 @@ from jaxtyping import Array, Float
 
 from jaxboost.data.padding import pad_rows, padded_size
 from jaxboost.losses.links import LINKS
-from jaxboost.step.calling import choose_dtypes, named_arguments, shapes, trace_explained
-from jaxboost.step.tracing import Traced
+from jaxboost.steps.calling import choose_dtypes, named_arguments, shapes, trace_explained
+from jaxboost.steps.tracing import Traced
 
 _BUILT_IN = {link: jax.jit(jax.vmap(link)) for link in LINKS.values()}
 

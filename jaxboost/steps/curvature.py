@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxboost.step.noise import noise
-from jaxboost.step.objective import Objective, finite_or_zero, off_zero
+from jaxboost.steps.noise import noise
+from jaxboost.steps.objective import Objective, finite_or_zero, off_zero
 
 FEW_OUTPUTS = 8  # up to this many, `hessian="auto"` is exact and full
 _COUPLED_PROBES = 2

@@ -11,13 +11,13 @@ from jaxtyping import Array, Bool, Float
 
 from jaxboost.kernels.gain import ratio
 from jaxboost.pytrees import is_traced
-from jaxboost.step import safeguards
-from jaxboost.step.curvature import diagonal
-from jaxboost.step.implicit import as_root, smooth_slopes
-from jaxboost.step.inspection import inspect
-from jaxboost.step.line_search import find_crossing, slopes_along
-from jaxboost.step.noise import noise
-from jaxboost.step.objective import Objective, finite_or_zero
+from jaxboost.steps import safeguards
+from jaxboost.steps.curvature import diagonal
+from jaxboost.steps.implicit import as_root, smooth_slopes
+from jaxboost.steps.inspection import inspect
+from jaxboost.steps.line_search import find_crossing, slopes_along
+from jaxboost.steps.noise import noise
+from jaxboost.steps.objective import Objective, finite_or_zero
 
 _MAX_SWEEPS = 25
 _PARTINGS = 4

@@ -10,7 +10,7 @@ from jax.tree_util import register_dataclass
 from jaxtyping import Array, Float
 
 from jaxboost.pytrees import static
-from jaxboost.step.tracing import Traced
+from jaxboost.steps.tracing import Traced
 
 # The usual stable formulas, built from abs and max, differentiate wrongly at exactly zero.
 _OFF_ZERO = 1e-15

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxboost.pytrees import as_real
-from jaxboost.step.calling import shapes
-from jaxboost.step.objective import Objective
-from jaxboost.step.tracing import Traced, trace
+from jaxboost.steps.calling import shapes
+from jaxboost.steps.objective import Objective
+from jaxboost.steps.tracing import Traced, trace
 
 _DEFAULT_RATE = 0.05
 

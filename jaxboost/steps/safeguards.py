@@ -14,9 +14,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxboost.kernels.gain import ratio
-from jaxboost.step.implicit import as_root, search, solve_each
-from jaxboost.step.line_search import find_crossing, slopes_along
-from jaxboost.step.objective import Objective, finite_or_zero
+from jaxboost.steps.implicit import as_root, search, solve_each
+from jaxboost.steps.line_search import find_crossing, slopes_along
+from jaxboost.steps.objective import Objective, finite_or_zero
 
 _REACHES_PER_STEP = 16.0
 _KINK_WIDTH = 3.0  # in reaches

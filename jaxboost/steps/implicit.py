@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float
 
 from jaxboost.kernels.gain import ratio
-from jaxboost.step.objective import Objective, finite_or_zero
+from jaxboost.steps.objective import Objective, finite_or_zero
 
 SEARCHED = "searched"  # names what reverse mode stores; it computes all else again
 

@@ -9,11 +9,11 @@ from jaxtyping import Array, Bool, Float
 
 from jaxboost.kernels.gain import ratio
 from jaxboost.kernels.interface import Kernels
-from jaxboost.step.implicit import as_root, search, smooth_slopes, solve_each
-from jaxboost.step.leaves import Leaves, spread
-from jaxboost.step.line_search import find_crossing, slopes_along
-from jaxboost.step.objective import finite_or_zero
-from jaxboost.step.safeguards import Safeguards
+from jaxboost.steps.implicit import as_root, search, smooth_slopes, solve_each
+from jaxboost.steps.leaves import Leaves, spread
+from jaxboost.steps.line_search import find_crossing, slopes_along
+from jaxboost.steps.objective import finite_or_zero
+from jaxboost.steps.safeguards import Safeguards
 
 _POOR = 0.5  # a Newton step is poor if it leaves this share of the slope, or overshoots by it
 _ROUNDING = 1e-3  # a smaller relative rise of the loss may be rounding

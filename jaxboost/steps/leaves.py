@@ -9,8 +9,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxboost.kernels.gain import clip, leaf_value
 from jaxboost.kernels.interface import Kernels, Rules
 from jaxboost.kernels.linear_maps import leaf_sums
-from jaxboost.step.curvature import summed_hessians
-from jaxboost.step.objective import Objective
+from jaxboost.steps.curvature import summed_hessians
+from jaxboost.steps.objective import Objective
 
 _SMALLEST_EIGENVALUE = 1e-3  # of a Hessian scaled to a unit diagonal
 

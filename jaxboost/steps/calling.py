@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxboost.pytrees import as_real, is_traced
-from jaxboost.step.tracing import Traced, trace
+from jaxboost.steps.tracing import Traced, trace
 
 _WRONG_DTYPE = (TypeError, IndexError, ValueError)
 _HOW_TO_SUPPLY = {

@@ -10,9 +10,9 @@ from jax.experimental import checkify
 from jaxtyping import Array, Bool, Float
 
 from jaxboost.data.dataset import Data
-from jaxboost.step.inspection import inspect, known_inputs
-from jaxboost.step.objective import Objective
-from jaxboost.step.tracing import Traced, uses_primitive
+from jaxboost.steps.inspection import inspect, known_inputs
+from jaxboost.steps.objective import Objective
+from jaxboost.steps.tracing import Traced, uses_primitive
 
 _MOST_LABELS = 1000  # beyond ten for each output, before y is taken for an amount
 

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxboost.data.dataset import Data
 from jaxboost.pytrees import is_traced
-from jaxboost.step.objective import Objective
+from jaxboost.steps.objective import Objective
 
 
 @jax.jit

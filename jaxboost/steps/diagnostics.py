@@ -8,10 +8,10 @@ from jaxtyping import Array, Bool, Float
 
 from jaxboost.data.dataset import Data
 from jaxboost.pytrees import is_traced
-from jaxboost.step import targets
-from jaxboost.step.curvature import diagonal
-from jaxboost.step.inspection import describe_row, inspect
-from jaxboost.step.objective import Objective
+from jaxboost.steps import targets
+from jaxboost.steps.curvature import diagonal
+from jaxboost.steps.inspection import describe_row, inspect
+from jaxboost.steps.objective import Objective
 
 _ENDLESS_SCORE = 1e22
 _ENDLESS_FALL = 1e15

@@ -12,15 +12,15 @@ from jaxboost.data.dataset import Data
 from jaxboost.data.padding import pad_rows
 from jaxboost.losses.loss import Loss
 from jaxboost.pytrees import as_real, real_dtype
-from jaxboost.step.calling import (
+from jaxboost.steps.calling import (
     choose_dtypes,
     named_arguments,
     require_scalar,
     shapes,
     trace_explained,
 )
-from jaxboost.step.objective import Batch, Objective
-from jaxboost.step.tracing import Traced, depends_on_first_argument, trace
+from jaxboost.steps.objective import Batch, Objective
+from jaxboost.steps.tracing import Traced, depends_on_first_argument, trace
 
 _VECTOR_CURES = {
     "row": "It sees one row: sum over outputs with .sum(), and give jb.Loss(fn, n_outputs=K) if "
