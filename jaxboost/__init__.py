@@ -1,5 +1,6 @@
 """Gradient-boosted trees for any loss written in JAX."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxboost import losses, metrics
@@ -17,6 +18,7 @@ from jaxboost.model.model import Model, load
 
 if TYPE_CHECKING:
     from jaxboost.estimators import Classifier, Ranker, Regressor
+    from jaxboost.xgb.json_model import export_xgboost
 
 __all__ = [
     "AdaBoost",
@@ -32,6 +34,7 @@ __all__ = [
     "Training",
     "adaboost",
     "cv",
+    "export_xgboost",
     "fit",
     "influence",
     "init",
@@ -44,13 +47,19 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    """The estimators load on first use, as scikit-learn is slow to import."""
-    if name not in ("Classifier", "Ranker", "Regressor"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from jaxboost import estimators
+# These load on first use, as scikit-learn is slow to import.
+_LAZY = {
+    "Classifier": "estimators",
+    "Ranker": "estimators",
+    "Regressor": "estimators",
+    "export_xgboost": "xgb.json_model",
+}
 
-    return getattr(estimators, name)
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"jaxboost.{_LAZY[name]}"), name)
 
 
 def __dir__() -> list[str]:

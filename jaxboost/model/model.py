@@ -172,11 +172,15 @@ class Model:
                 "model.coef."
             )
 
+    def require_single(self, use: str) -> None:
+        """Refuse a traced model, or a batch of them."""
+        if is_traced(self) or self.forest.root.ndim != 1:
+            raise ValueError(f"{use} takes one model, outside jax.jit, jax.vmap and jax.grad.")
+
     def used_trees(self, use: str, n_rounds: int | None = None) -> Forest:
         """The trees that `predict` would use, compact and in NumPy. Errors name the `use`."""
         self.require_trees(use)
-        if self._is_traced or self.forest.root.ndim != 1:
-            raise ValueError(f"{use} takes one model, outside jax.jit, jax.vmap and jax.grad.")
+        self.require_single(use)
         return compact(self.forest, int(self._count_trees(n_rounds)))
 
     def _count_trees(self, n_rounds: int | None) -> Any:

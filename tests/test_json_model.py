@@ -1,0 +1,229 @@
+"""Models move to and from XGBoost, which is the judge of what a document means."""
+
+import copy
+import json
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+import xgboost
+from scipy import sparse
+
+import jaxboost as jb
+from jaxboost.xgb.json_model import dumps, from_json, to_json
+from jaxboost.xgb.json_thresholds import to_conditions, to_thresholds
+
+pytestmark = pytest.mark.filterwarnings("ignore:(?s).*`booster=.*` is deprecated")
+
+N = 300
+rng = np.random.default_rng(0)
+X = rng.normal(size=(N, 3)).round(1)
+SIGNAL = X[:, 0] + X[:, 1] * (X[:, 2] > 0)
+X[rng.random(X.shape) < 0.15] = np.nan
+CLASSES = np.digitize(SIGNAL, [-0.5, 0.5])
+TOWNS = np.array([f"town {i}" for i in rng.permutation(40)])
+TOWN, SHOP = rng.integers(0, 40, N), rng.integers(0, 3, N)
+TABLE = pd.DataFrame(
+    {
+        "größe": X[:, 0],
+        "town": pd.Categorical.from_codes(np.where(rng.random(N) < 0.1, -1, TOWN), TOWNS),
+        "shop": pd.Categorical.from_codes(np.where(rng.random(N) < 0.1, -1, SHOP), [70, 5, 9]),
+    }
+)
+CODES = np.c_[X[:, 0], np.where(TABLE.town.isna(), np.nan, TOWN), SHOP]
+AMOUNT = SIGNAL + 3 * (TOWN % 3 == 0) + 2 * (SHOP == 1) + 2 * np.isnan(X[:, 0])
+MULTI = {"objective": "multi:softprob", "num_class": 3}
+VECTOR = {"multi_strategy": "multi_output_tree"}
+CASES = {
+    "squared": ({}, X, SIGNAL),
+    "logistic": ({"objective": "binary:logistic"}, X, SIGNAL > 1),
+    "rare": ({"objective": "binary:logistic", "base_score": 1e-8}, X, SIGNAL > 1),
+    "common": ({"objective": "binary:logistic", "base_score": 0.99999}, X, SIGNAL > 1),
+    "logitraw": ({"objective": "binary:logitraw", "base_score": 0.3}, X, SIGNAL > 1),
+    "poisson": ({"objective": "count:poisson"}, X, CLASSES * 3),
+    "cox": ({"objective": "survival:cox"}, X, np.exp(SIGNAL)),
+    "quantiles": ({"objective": "reg:quantileerror", "quantile_alpha": [0.2, 0.8]}, X, SIGNAL),
+    "parallel": (MULTI | {"num_parallel_tree": 2, "subsample": 0.7}, X, CLASSES),
+    "vector": (MULTI | VECTOR, X, CLASSES),
+    "targets": (VECTOR, X, np.c_[SIGNAL, AMOUNT]),
+    "pruned": ({"tree_method": "exact", "gamma": 3, "max_depth": 6}, X, AMOUNT),
+    "leafwise": ({"grow_policy": "lossguide", "max_leaves": 9, "max_depth": 0}, X, SIGNAL),
+    "dart": ({"booster": "dart", "rate_drop": 0.5}, X, SIGNAL),
+    "linear": (MULTI | {"booster": "gblinear"}, X, CLASSES),
+    "table": ({}, TABLE, AMOUNT),
+    "codes": ({}, CODES, AMOUNT),
+}
+
+
+def matrix(rows, y=None, **options):
+    types = ["q", "c", "c"] if rows is CODES else None
+    return xgboost.DMatrix(rows, y, enable_categorical=True, feature_types=types, **options)
+
+
+@cache
+def trained(case):
+    params, rows, y = CASES[case]
+    depth = {} if case == "linear" else {"max_depth": 4}
+    return xgboost.train(depth | params, matrix(rows, y), 4)
+
+
+def document(case):
+    return json.loads(trained(case).save_raw("json"))
+
+
+def served(document):
+    return xgboost.Booster(model_file=bytearray(dumps(document)))
+
+
+def close(found, expected):
+    np.testing.assert_allclose(found, expected, rtol=2e-5, atol=2e-5)
+
+
+def fit(rows, y=AMOUNT, **options):
+    return jb.fit("squared", rows, y, n_estimators=8, max_depth=4, verbose=0, **options)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_xgboost_models_are_read_and_written_back(case, tmp_path):
+    booster, rows = trained(case), CASES[case][1]
+    model, objective, _ = from_json(document(case))
+    raw = booster.predict(matrix(rows), output_margin=True)
+    close(model.predict_raw(rows), raw)
+    close(model.predict(rows), booster.predict(matrix(rows)))
+    assert model.n_rounds == booster.num_boosted_rounds()
+
+    again = served(to_json(model, objective, {"best_iteration": 2}))
+    close(again.predict(matrix(rows), output_margin=True), raw)
+    close(again.predict(matrix(rows)), booster.predict(matrix(rows)))
+    assert (again.num_boosted_rounds(), again.attr("best_iteration")) == (4, "2")
+    close(served(to_json(model)).predict(matrix(rows)), raw)
+    model.save(tmp_path / "model")
+    close(jb.load(tmp_path / "model").predict_raw(rows), raw)
+
+
+def test_rounds_and_node_numbers_carry_over():
+    assert any(
+        tree["tree_param"]["num_deleted"] != "0"
+        for tree in document("pruned")["learner"]["gradient_booster"]["model"]["trees"]
+    )
+    model = from_json(document("parallel"))[0]
+    first = trained("parallel").predict(matrix(X), output_margin=True, iteration_range=(0, 2))
+    close(model.predict_raw(X, n_rounds=2), first)
+    leaves = trained("leafwise").predict(matrix(X), pred_leaf=True)
+    np.testing.assert_array_equal(from_json(document("leafwise"))[0].apply(X), leaves)
+
+
+def test_an_imported_model_takes_unstored_entries_as_missing():
+    rows = sparse.csr_matrix(np.where(X > 0, X, 0))
+    close(from_json(document("squared"))[0].predict(rows), trained("squared").predict(matrix(rows)))
+
+
+def test_thresholds_agree_on_the_nearest_values():
+    condition = np.float32([0, 1, -1, 0.1, 0.3, -2.5e-7, 2**24, 1e-45, 3e38])
+    threshold = to_thresholds(condition)
+    assert (threshold.astype(np.float32) < condition).all()
+    assert (np.nextafter(threshold, np.inf).astype(np.float32) >= condition).all()
+    np.testing.assert_array_equal(to_conditions(threshold), condition)
+    threshold = np.array([0, 0.1, 0.3, 0.5, -0.1, 2**24 + 1])
+    condition = to_conditions(threshold)
+    assert (np.nextafter(condition, np.float32(-np.inf)) <= threshold).all()
+    assert (condition > threshold).all()
+
+
+def test_a_table_model_exports_with_its_levels_matched_by_value(tmp_path):
+    model = fit(TABLE)
+    nodes = model.forest.nodes
+    assert set(nodes.missing_left[nodes.level_set >= 0]) == {True, False}
+    jb.export_xgboost(model, tmp_path / "model.json", TABLE)
+    booster = xgboost.Booster(model_file=tmp_path / "model.json")
+    assert booster.feature_names == list(TABLE)
+    close(booster.predict(matrix(TABLE)), model.predict_raw(TABLE))
+    close(from_json(to_json(model))[0].predict_raw(TABLE), model.predict_raw(TABLE))
+    np.testing.assert_array_equal(
+        booster.predict(matrix(TABLE), pred_leaf=True), model.apply(TABLE)
+    )
+
+    early = replace(model, best_iteration=2)
+    close(served(to_json(early)).predict(matrix(TABLE)), early.predict_raw(TABLE))
+    none = replace(model, best_iteration=-1)
+    close(served(to_json(none)).predict(matrix(TABLE)), none.predict_raw(TABLE))
+    close(from_json(to_json(none))[0].predict_raw(TABLE), none.predict_raw(TABLE))
+    floats = replace(model.spec.schema, levels=(*model.spec.schema.levels[:2], (0.5, 1.5, 2.5)))
+    with pytest.raises(ValueError, match=r"'shop'.*text or int64"):
+        to_json(replace(model, spec=replace(model.spec, schema=floats)))
+
+
+def test_a_margin_adds_to_the_exported_intercept():
+    model = fit(X)
+    model = replace(model, spec=replace(model.spec, needs_margin=True))
+    found = served(to_json(model)).predict(matrix(X, base_margin=SIGNAL))
+    close(found, model.predict_raw(X, base_margin=SIGNAL))
+
+
+def test_columns_that_float32_would_change_are_named():
+    close(served(to_json(fit(X), X=X)).predict(matrix(X)), fit(X).predict_raw(X))
+    fine, large = X.copy(), X.copy()
+    fine[:, 1], large[:, 1] = 1 + X[:, 1] * 1e-9, 1e9 + (X[:, 1] > 0)
+    for rows in (fine, large):
+        model = fit(rows, np.nan_to_num(X[:, 1]))
+        with pytest.raises(ValueError, match=r"'f1' is split at.*float32"):
+            to_json(model)
+        with pytest.raises(ValueError, match=r"'f1' changes the score of row.*float32"):
+            to_json(model, X=rows)
+
+    large[:, 1] = 1e9 + 1001 * (X[:, 1] > 0)  # suspect, but its rows clear it
+    model = fit(large)
+    close(served(to_json(model, X=large)).predict(matrix(large)), model.predict_raw(large))
+    with pytest.raises(ValueError, match=r"'f.' changes.*sparse"):
+        to_json(fit(X), X=sparse.csr_array(X * (X > 0)))
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "message"),
+    [
+        ("objective name", "reg:expectileerror", "reg:expectileerror"),
+        ("gradient_booster name", "forest", "forest"),
+        ("gradient_booster model iteration_indptr", [0, 1, 4], "rounds differ"),
+        ("learner_model_param num_feature", "1", "feature is out of range"),
+        ("learner_model_param base_score", "[NaN]", "not finite"),
+    ],
+)
+def test_refusals_name_the_cause(path, value, message):
+    damaged = document("squared")
+    block, (*outer, last) = damaged["learner"], path.split()
+    for key in outer:
+        block = block[key]
+    block[last] = value
+    with pytest.raises(ValueError, match=message):
+        from_json(damaged)
+
+
+def places(block):
+    for key in block if isinstance(block, dict) else range(min(len(block), 6)):
+        yield block, key
+        if isinstance(block[key], dict | list):
+            yield from places(block[key])
+
+
+@pytest.mark.parametrize("case", ["table", "vector", "pruned", "linear"])
+def test_a_damaged_document_is_refused_or_safe_to_use(case):
+    junk = [None, -1, 0, 1, 2, 40, 2**31, 2**70, -(2**63), 0.5, 1e300, np.nan, "", "0", "7"]
+    junk += ["99999999999", [], [[]], {}, True]
+    rng, whole, refused = np.random.default_rng(1), document(case), 0
+    spots = list(places(whole))
+    for _ in range(400):
+        block, key = spots[rng.integers(len(spots))]
+        before, block[key] = block[key], copy.deepcopy(junk[rng.integers(len(junk))])
+        try:
+            model = from_json(whole)[0]
+        except ValueError as error:
+            assert "cannot be read" in str(error)
+            refused += 1
+        else:
+            schema = jb.data.schema.Schema(model.spec.schema.n_features)
+            model = replace(model, spec=replace(model.spec, schema=schema))
+            assert np.isfinite(model.predict_raw(np.resize(CODES, (9, schema.n_features)))).all()
+        block[key] = before
+    assert 50 < refused < 400
