@@ -186,13 +186,13 @@ class Estimator(Parameterised):
     def get_metadata_routing(self) -> MetadataRequest:
         """The extras that the objective names are requested with no `set_fit_request`."""
         request = super().get_metadata_routing()
-        if not callable(self.objective):
+        if not callable(getattr(self, "objective", None)):
             return request
         loss = self._declared_loss()
         for_link = extras_named_by(loss.link, 1)
         for name in extras_named_by(loss.fn, 2 + (loss.scope == "group")) + for_link:
             request.fit.add_request(param=name, alias=True)
-        for method in ("predict", "predict_proba", "predict_log_proba", "score"):
+        for method in ("predict", "predict_proba", "score"):
             for name in for_link * hasattr(self, method):
                 getattr(request, method).add_request(param=name, alias=True)
         return request

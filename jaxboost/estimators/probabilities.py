@@ -21,8 +21,24 @@ _TOLERANCE = 1e-4
 
 def with_probabilities(loss: Loss, data: Data, n_classes: int) -> Loss:
     """Fill in the outputs and the link that the loss leaves open, and check the result."""
-    if loss.n_outputs is None and loss.link is not jax.nn.sigmoid:
-        loss = replace(loss, n_outputs=_choose_outputs(loss, data, n_classes))
+    if loss.n_outputs is not None or loss.check is not None:  # it has stated what it takes
+        return _with_link(loss, data, n_classes)
+    errors = []
+    for n_outputs in [None, 2] if n_classes == 2 else [n_classes]:
+        try:
+            candidate = replace(loss, n_outputs=n_outputs)
+            bind(candidate, data, n_outputs, data.padded_rows)
+            return _with_link(candidate, data, n_classes)
+        except (TypeError, ValueError, IndexError) as error:
+            errors.append(error)
+    if n_classes > 2:
+        errors[0].add_note(f"y has {n_classes} classes, so pred has a score for each of them.")
+    elif str(errors[1]) != str(errors[0]):
+        errors[0].add_note(f"That was with a scalar pred. With a score for each class: {errors[1]}")
+    raise errors[0]
+
+
+def _with_link(loss: Loss, data: Data, n_classes: int) -> Loss:
     n_outputs = count_outputs(loss, data)
     if loss.link is None:
         _require_log_odds(loss, data, n_outputs, n_classes)
@@ -53,22 +69,6 @@ def probabilities(
         f"The objective's link does not give probabilities: {problem}. Use a link such as "
         "jax.nn.sigmoid for two classes or jax.nn.softmax for more, or use jb.Regressor."
     )
-
-
-def _choose_outputs(loss: Loss, data: Data, n_classes: int) -> int | None:
-    """One score for each class, unless there are two and the function can take a scalar."""
-    if loss.check is not None:  # it knows its targets, so it has said all that it needs
-        return None
-    if n_classes == 2:
-        try:
-            bind(loss, data, None, data.padded_rows)
-            return None
-        except (TypeError, ValueError, IndexError) as error:
-            try:
-                bind(loss, data, n_classes, data.padded_rows)
-            except (TypeError, ValueError, IndexError):
-                raise error from None
-    return n_classes
 
 
 def _require_log_odds(loss: Loss, data: Data, n_outputs: int | None, n_classes: int) -> None:

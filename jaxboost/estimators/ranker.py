@@ -44,12 +44,12 @@ class Ranker(Estimator):
         **named_extras: Any,
     ) -> float:
         """The mean NDCG of the top 10 rows of each group."""
+        scores = self.predict(X, base_margin=base_margin, extras=extras, **named_extras)
         if group is None:
             raise ValueError(
                 "score needs group=, one id for each row. A search or a cross-validation passes "
                 "it on after sklearn.set_config(enable_metadata_routing=True)."
             )
-        scores = self.predict(X, base_margin=base_margin, extras=extras, **named_extras)
         rows = Data(X, y, weight=sample_weight, group=group)
         weight = np.ones(len(rows)) if rows.weight is None else rows.weight
         columns = *map(as_real, (scores, rows.y, weight)), rows.group
