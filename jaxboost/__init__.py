@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxboost import losses, metrics
+from jaxboost import losses, metrics, plots
 from jaxboost.boosting.adaboost import AdaBoost, adaboost
 from jaxboost.boosting.cross_validation import CrossValidation, cv
 from jaxboost.boosting.fit import fit
@@ -42,6 +42,7 @@ __all__ = [
     "load",
     "losses",
     "metrics",
+    "plots",
     "refit",
     "step",
 ]

@@ -20,7 +20,9 @@ from jaxboost.model import files
 from jaxboost.model.importances import importances
 from jaxboost.model.linear import Linear
 from jaxboost.model.linking import apply_link, apply_link_on_host
+from jaxboost.model.shap import shap_values
 from jaxboost.model.spec import Spec, UnsavedLink, margin_rows
+from jaxboost.model.table import trees_table
 from jaxboost.native import thread_count
 from jaxboost.pytrees import as_real, is_traced, static
 
@@ -107,12 +109,7 @@ class Model:
 
     def predict_raw(self, X: Any, *, base_margin: Any = None, n_rounds: int | None = None) -> Any:
         """Raw scores, before the link: `(n,)`, or `(n, outputs)`. NumPy results are float64."""
-        data, spec = as_data(X, base_margin=base_margin), self.spec
-        if spec.needs_margin and data.base_margin is None:
-            raise ValueError(
-                "This model was trained with a base_margin, so it needs one to predict: "
-                "predict(X, base_margin=...), or zeros for the score without it."
-            )
+        data, spec = self._with_margin(X, base_margin, "predict"), self.spec
         features, k = data.aligned(spec.schema), len(spec.offset)
         matrix, n_trees = as_matrix(features, spec.schema), self._count_trees(n_rounds)
         on_host = self._runs_on_host(features)
@@ -126,10 +123,7 @@ class Model:
             scores = _predict(kernels, forest, to_device(matrix, len(data)), k)
         else:
             scores = jnp.zeros((k, len(data)))
-        intercept = self.intercept if is_traced(self.intercept) else np.asarray(self.intercept)
-        scores = scores + intercept[:, None] + np.array(spec.offset)[:, None]
-        if data.base_margin is not None:
-            scores = scores + margin_rows(data.base_margin, k)
+        scores = self._add_base(scores, data)
         return _like(data, scores.T if spec.n_outputs else scores[0])
 
     def apply(self, X: Any, *, n_rounds: int | None = None) -> Any:
@@ -160,6 +154,25 @@ class Model:
         forest = self.used_trees("importances", n_rounds)
         return importances(forest, self.spec.schema.n_features, kind)
 
+    def shap_values(self, X: Any, *, base_margin: Any = None, n_rounds: int | None = None) -> Any:
+        """Exact path-dependent SHAP values: `(n, features + 1)`, or `(n, outputs, features + 1)`.
+
+        The last column is the bias, with the margin in it. Each row sums to `predict_raw`.
+        """
+        forest, spec = self.used_trees("shap_values", n_rounds), self.spec
+        data = self._with_margin(X, base_margin, "shap_values")
+        features = data.aligned(spec.schema)
+        if is_traced((features, data.base_margin)):
+            raise ValueError("Call shap_values outside jax.jit, jax.vmap and jax.grad.")
+        matrix, threads = as_matrix(features, spec.schema), thread_count(spec.n_jobs)
+        values = shap_values(forest, matrix, len(spec.offset), spec.schema.n_features, threads)
+        values[:, :, -1] = self._add_base(values[:, :, -1].T, data).T
+        return _like(data, values if spec.n_outputs else values[:, 0])
+
+    def trees_table(self, *, n_rounds: int | None = None) -> dict[str, Any]:
+        """A row for each node, as a dict of columns for pandas, Polars or Arrow."""
+        return trees_table(self.used_trees("trees_table", n_rounds), self.spec, self.feature_names)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file that holds no code. An earlier one stays intact if this fails."""
         files.write(path, **vars(self))
@@ -182,6 +195,23 @@ class Model:
         self.require_trees(use)
         self.require_single(use)
         return compact(self.forest, int(self._count_trees(n_rounds)))
+
+    def _with_margin(self, X: Any, base_margin: Any, use: str) -> Data:
+        data = as_data(X, base_margin=base_margin)
+        if self.spec.needs_margin and data.base_margin is None:
+            raise ValueError(
+                "This model was trained with a base_margin, so it needs one to predict: "
+                f"{use}(X, base_margin=...), or zeros for the score without it."
+            )
+        return data
+
+    def _add_base(self, scores: Any, data: Data) -> Any:
+        """Add the intercept and the rows' margin to `(outputs, n)` scores."""
+        intercept = self.intercept if is_traced(self.intercept) else np.asarray(self.intercept)
+        scores = scores + intercept[:, None] + np.array(self.spec.offset)[:, None]
+        if data.base_margin is None:
+            return scores
+        return scores + margin_rows(data.base_margin, len(scores))
 
     def _count_trees(self, n_rounds: int | None) -> Any:
         if n_rounds is None:

@@ -52,24 +52,26 @@ def _sparse_value(matrix: Matrix, row: int, feature: int) -> float:
 
 
 @inline
+def goes_right(forest: Forest, matrix: Matrix, node: Any, row: int, plain: bool) -> bool:
+    """The test of a split. `plain` promises a dense matrix and a numeric split."""
+    nodes = forest.nodes
+    if plain or len(matrix.row_start) == 0:
+        x = np.float64(matrix.values[U(row), U(nodes.feature[node])])
+    else:
+        x = _sparse_value(matrix, row, nodes.feature[node])
+    if plain or nodes.level_set[node] < 0:
+        return (x > nodes.threshold[node]) | ((x != x) & (not nodes.missing_left[node]))
+    level = np.int64(x) if 0 <= x < 2**31 else -1
+    return has_level(forest.level_sets[U(nodes.level_set[node])], level) == nodes.missing_left[node]
+
+
+@inline
 def _step(forest: Forest, matrix: Matrix, root: int, first: int, at: Any, plain: bool) -> bool:
     """Move a block of rows down one level, and say whether any is still above a leaf."""
     nodes, moving = forest.nodes, False
     for i in range(len(at)):
         node = U(root + at[U(i)])
-        left, feature = nodes.left[node], nodes.feature[node]
-        if plain or len(matrix.row_start) == 0:
-            x = np.float64(matrix.values[U(first + i), U(feature)])
-        else:
-            x = _sparse_value(matrix, first + i, feature)
-        if plain or nodes.level_set[node] < 0:
-            right = (x > nodes.threshold[node]) | ((x != x) & (not nodes.missing_left[node]))
-        else:
-            level = np.int64(x) if 0 <= x < 2**31 else -1
-            right = (
-                has_level(forest.level_sets[U(nodes.level_set[node])], level)
-                == nodes.missing_left[node]
-            )
+        left, right = nodes.left[node], goes_right(forest, matrix, node, first + i, plain)
         at[U(i)] = left + right if left else at[U(i)]
         moving |= nodes.left[U(root + at[U(i)])] != 0
     return moving
@@ -79,7 +81,7 @@ def _step(forest: Forest, matrix: Matrix, root: int, first: int, at: Any, plain:
 def walk(
     forest: Forest, matrix: Matrix, n_trees: int, begin: int, end: int, scores: Any, leaves: Any
 ) -> None:
-    """Write `scores` `(outputs, rows)` and `leaves` `(trees, rows)`, either of which may be empty."""
+    """Write `scores` `(outputs, rows)` and `leaves` `(trees, rows)`. Either may be empty."""
     plain = len(matrix.row_start) == 0 and forest.level_sets.size == 0
     value, width = forest.nodes.value, forest.nodes.value.shape[1]
     block, totals = np.empty(_BLOCK, np.int32), np.empty((_BLOCK, len(scores)))
