@@ -1,7 +1,9 @@
 """The Newton step of each leaf."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -13,6 +15,8 @@ from jaxboost.steps.curvature import summed_hessians
 from jaxboost.steps.objective import Objective
 
 _SMALLEST_EIGENVALUE = 1e-3  # of a Hessian scaled to a unit diagonal
+
+_product = partial(jnp.matmul, precision="highest")
 
 
 class Leaves(NamedTuple):
@@ -68,8 +72,28 @@ def full_step(
     scale = jnp.where((size > 0) & learning, lax.rsqrt(jnp.where(size > 0, size, 1)), 0)
     matrix = jnp.where(eye, 1, hessian * scale[:, :, None] * scale[:, None, :])
     matrix = jnp.where(jnp.isfinite(matrix), matrix, 0)
-    eigenvalues, vectors = jnp.linalg.eigh(lax.stop_gradient(matrix))
-    raised = jnp.maximum(jnp.abs(eigenvalues), _SMALLEST_EIGENVALUE) - eigenvalues
-    matrix += (vectors[:, :, None] * vectors[:, None] * raised[:, None, None]).sum(-1)
     pull = clip(leaves.total_g, -rules.l1, rules.l1) - leaves.total_g
-    return scale * jnp.linalg.solve(matrix, (scale * pull)[..., None])[..., 0]
+    return scale * (_repaired_inverse(matrix) * (scale * pull)[:, None]).sum(axis=-1)
+
+
+def _inverted(eigenvalues: Array) -> Array:
+    return 1 / jnp.maximum(jnp.abs(eigenvalues), _SMALLEST_EIGENVALUE)
+
+
+@jax.custom_jvp
+def _repaired_inverse(matrix: Float[Array, "nodes k k"]) -> Float[Array, "nodes k k"]:
+    eigenvalues, vectors = jnp.linalg.eigh(matrix)
+    return _product(vectors * _inverted(eigenvalues)[:, None], vectors.mT)
+
+
+@_repaired_inverse.defjvp
+def _repaired_inverse_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """By divided differences, as `eigh` has no derivative where eigenvalues repeat."""
+    eigenvalues, vectors = jnp.linalg.eigh(primals[0])
+    values, slopes = jax.jvp(_inverted, (eigenvalues,), (jnp.ones_like(eigenvalues),))
+    gap = eigenvalues[:, :, None] - eigenvalues[:, None]
+    close = jnp.abs(gap) < 1e-2 * _SMALLEST_EIGENVALUE
+    divided = (values[:, :, None] - values[:, None]) / jnp.where(close, 1, gap)
+    change = _product(_product(vectors.mT, tangents[0]), vectors)
+    change *= jnp.where(close, slopes[:, None], divided)
+    return _repaired_inverse(*primals), _product(_product(vectors, change), vectors.mT)
