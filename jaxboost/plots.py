@@ -83,7 +83,7 @@ def plot_tree(model: Model, tree: int = 0, *, max_depth: int | None = 4, ax: Any
             text, colour = _describe_leaf(node), "#e3f1dc"
         else:
             text = _describe_split(node, kinds.get(node["feature"]))
-            text, colour = (text, "#dce9f6") if i in answers else (f"{text} …", "#eeeeee")
+            text, colour = (text, "#dce9f6") if i in answers else (f"{text}  [+]", "#eeeeee")
         box = {"boxstyle": "round", "facecolor": colour, "edgecolor": "0.6"}
         ax.text(x, y, text, ha="center", va="center", size=8, bbox=box, **_PLAIN)
     ax.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.4, -0.6))
@@ -197,4 +197,4 @@ def _short(text: str, length: int = _LONGEST_NAME) -> str:
 
 
 def _number(value: float) -> str:
-    return f"{value:,.0f}" if 100 <= abs(value) < 1e7 else f"{value:.3g}"
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"

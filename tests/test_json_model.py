@@ -103,6 +103,30 @@ def test_xgboost_models_are_read_and_written_back(case, tmp_path):
     close(jb.load(tmp_path / "model").predict_raw(rows), raw)
 
 
+def outline(block):
+    """A document's keys and types, without its values."""
+    if isinstance(block, dict):
+        return {key: outline(value) for key, value in block.items()}
+    return [outline(value) for value in block[:3]] if isinstance(block, list) else type(block)
+
+
+@pytest.mark.parametrize("case", ["squared", "vector", "linear", "table"])
+def test_documents_have_the_fields_that_xgboost_writes(case):
+    assert outline(to_json(*from_json(document(case)))) == outline(document(case))
+
+
+def test_levels_that_are_not_ascii_carry_over_or_are_refused():
+    table = TABLE.assign(shop=TABLE.shop.cat.rename_categories(["é", "z", "日本"]))
+    booster = xgboost.train({}, matrix(table, AMOUNT), 2)
+    saved = json.loads(booster.save_raw("json"))
+    if xgboost.__version__.startswith("3.2."):  # it counts characters for bytes
+        with pytest.raises(ValueError, match="not UTF-8"):
+            from_json(saved)
+    else:
+        close(from_json(saved)[0].predict(table), booster.predict(matrix(table)))
+        close(served(to_json(fit(table))).predict(matrix(table)), fit(table).predict(table))
+
+
 def test_rounds_and_node_numbers_carry_over():
     assert any(
         tree["tree_param"]["num_deleted"] != "0"

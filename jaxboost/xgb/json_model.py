@@ -70,6 +70,8 @@ def to_json(
         attributes: Stored as text.
         X: Rows whose scores float32 must not change.
     """
+    if not isinstance(model, Model):
+        raise TypeError(f"Export a Model, such as jb.fit gives, not a {type(model).__name__}.")
     model.require_single("Exporting")
     spec, k, block = model.spec, len(model.spec.offset), objective or _RAW_OBJECTIVE
     link = _link_name(block)
@@ -206,7 +208,7 @@ def _read_base_score(sizes: Any, link: str | None, k: int) -> Float[np.ndarray, 
     numbers = [float(part) for part in sizes["base_score"].strip("[]").split(",")]
     require(len(numbers) in (1, k), "its base score has the wrong length")
     with np.errstate(all="ignore"):  # validation reports it
-        score = np.broadcast_to(np.float32(numbers), k)
+        score = np.broadcast_to(np.array(numbers, np.float32), k)
         if link == "sigmoid":
             require((score >= 0) & (score <= 1), "its base score is not a probability")
             score = -np.log(1 / np.clip(score, _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY) - 1)
