@@ -1,6 +1,6 @@
 """Column names and levels in XGBoost's JSON model."""
 
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,12 @@ def write_levels(schema: Schema) -> dict[str, Any]:
     columns = [levels or () for levels in schema.levels or ()]
     encoded, order = [], []
     for name, levels in zip(schema.names or (), columns, strict=True):
-        keys: list[Any] = [level.encode() if isinstance(level, str) else level for level in levels]
-        if all(type(key) is bytes for key in keys):
+        keys: list[Any] = list(levels)
+        if all(isinstance(key, str) for key in keys):
+            # XGBoost stores and sorts text as signed bytes.
+            keys = [np.frombuffer(key.encode(), np.int8).tolist() for key in keys]
             offsets = [0, *accumulate(map(len, keys))] if keys else []
-            text = np.frombuffer(b"".join(keys), np.int8)
-            encoded.append({"offsets": offsets, "values": text.tolist()})
+            encoded.append({"offsets": offsets, "values": list(chain(*keys))})
         elif all(type(key) is int and -(2**63) <= key < 2**63 for key in keys):
             encoded.append({"type": _INT64_ARRAY, "values": keys})
         else:
