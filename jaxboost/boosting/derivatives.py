@@ -67,6 +67,6 @@ def differentiate(problem: Problem, state: Any, rate: Float[Array, " k"]) -> Der
         h = safeguards.constant_curvature(g, objective.weight, guards)
     if len(g) > 1:  # an output that does not learn should not choose splits
         g, split_g = (jnp.where(rate[:, None] != 0, a, 0) for a in (g, split_g))
-    average, chance = average_row(split_g, h, objective.weight > 0)
+    average, chance = average_row(split_g, h, problem.n_rows)
     peak = jnp.maximum(state.peak, chance)
     return Derivatives(g, split_g, h, average, chance, peak, guards, scores, due)

@@ -67,7 +67,7 @@ def fit_tree(
 def rules_for(problem: Problem, at: Derivatives, output: Int[Array, ""], seed: Any) -> Rules:
     monotone = take_outputs(jnp.asarray(problem.constraints.monotone), output, len(at.g), axis=1)
     return penalties.make_rules(
-        problem.params, at.average, at.chance, at.guards.kinked, monotone, seed
+        problem.params, problem.n_rows, at.average, at.chance, at.guards.kinked, monotone, seed
     )
 
 
@@ -108,7 +108,10 @@ def solve_leaves(
             changed, clip(step * multiple[:, None], bounds[0, 0], bounds[0, 1]), value
         )
 
-    jumps, strength = ancestors(outline.left, params.max_depth), penalties.path_smooth(params)
+    jumps, strength = (
+        ancestors(outline.left, params.max_depth),
+        penalties.path_smooth(params, problem.n_rows),
+    )
     if strength is not None:
         prior_rows = strength * _unexplained(problem, at, leaves)
         value = smooth_paths(
@@ -138,6 +141,6 @@ def _unexplained(problem: Problem, at: Derivatives, leaves: Leaves) -> Float[Arr
 
     It stays high on noisy data, which needs shrinking, and falls on data that does not.
     """
-    rules, n = leaves.rules, (problem.objective.weight > 0).sum()
+    rules, n = leaves.rules, problem.n_rows
     fitted = leaf_score(leaves.total_g, leaves.total_h, rules.l1, rules.l2, -jnp.inf, jnp.inf).sum()
     return ratio(jnp.maximum(at.chance.sum() - fitted / n, 0), at.peak.sum())

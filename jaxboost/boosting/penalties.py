@@ -14,6 +14,8 @@ from jaxboost.steps.noise import noise
 AUTO_LAMBDA = 2.0
 AUTO_CHILD_WEIGHT = 0.01
 AUTO_PATH_SMOOTH = 300.0
+# Path smoothing and jitter fade on tables beyond this size, where trees rarely overfit.
+FADING_ROWS = 50_000
 # In the gain that a split shows by chance.
 AUTO_RANDOM_STRENGTH = 40.0
 LEVEL_COST = 0.5
@@ -24,24 +26,24 @@ def _is_unaided(params: Params) -> bool:
     return params.step == "auto" and params.reg_lambda is None and params.tree_method != "exact"
 
 
-def path_smooth(params: Params) -> Any:
+def path_smooth(params: Params, n_rows: Any) -> Any:
     """The strength, or None if it is off."""
     if params.path_smooth is None and _is_unaided(params):
-        return AUTO_PATH_SMOOTH
+        return AUTO_PATH_SMOOTH / (1 + n_rows / FADING_ROWS)
     return params.path_smooth
 
 
 def average_row(
-    g: Float[Array, "k n"], h: Float[Array, "k n"], present: Bool[Array, " n"]
+    g: Float[Array, "k n"], h: Float[Array, "k n"], n: Any
 ) -> tuple[Float[Array, " k"], Float[Array, " k"]]:
     """Its curvature, and its g² over that: the gain of a split that fits only noise."""
-    n = present.sum()
     curvature = jnp.abs(h).sum(axis=1) / n
     return curvature, (g * ratio(1.0, curvature)[:, None] * g).sum(axis=1) / n
 
 
 def make_rules(
     params: Params,
+    n_rows: Any,
     average: Float[Array, " k"],
     chance: Float[Array, " k"],
     kinked: Bool[Array, " k"],
@@ -51,7 +53,7 @@ def make_rules(
     real, automatic = average.dtype, params.min_child_weight is None
     strength, jitter = params.random_strength, jnp.zeros(0, real)
     if strength is None and _is_unaided(params):
-        strength = AUTO_RANDOM_STRENGTH
+        strength = AUTO_RANDOM_STRENGTH / (1 + n_rows / FADING_ROWS)
     if strength is not None:
         uniform = (noise(None, seed, jnp.zeros((1, JITTER_SIZE), real))[0] + 1) / 2
         jitter = strength * chance.mean() * jnp.log(uniform)

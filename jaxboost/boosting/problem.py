@@ -52,6 +52,12 @@ class Problem:
         )
 
     @property
+    def n_rows(self) -> Any:
+        """The training rows of positive weight."""
+        weight = self.objective.weight
+        return (weight > 0).sum().astype(weight.dtype)
+
+    @property
     def leaf_width(self) -> int:
         return self.n_outputs if self.params.multi_strategy == "multi_output_tree" else 1
 

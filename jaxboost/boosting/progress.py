@@ -1,5 +1,6 @@
 """What users see of a fit while it runs: a bar, log lines and callbacks."""
 
+import time
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -68,7 +69,11 @@ class Reporter:
         self.n_rounds = first + len(values)
         if len(values):
             self.bar.set_postfix_str(_describe(self._named(values[-1])), refresh=False)
-        self.bar.update(len(values))
+        if first == self.record.first_round:  # compiling says nothing of the time that is left
+            self.bar.n = self.bar.last_print_n = self.bar.initial = len(values)
+            self.bar.last_print_t = time.time()
+        else:
+            self.bar.update(len(values))
         return False
 
     def _print(self) -> None:

@@ -10,7 +10,7 @@ import cloudpickle
 from sklearn.base import BaseEstimator
 
 from jaxboost.config import describe_unknown
-from jaxboost.losses.links import LINKS
+from jaxboost.losses.links import LINKS, link_name
 
 
 class Parameterised(BaseEstimator):
@@ -74,10 +74,8 @@ class _Pickler(cloudpickle.Pickler):
     """Built-in links go by name: a copy is not recognised, so `Model.save` could not name it."""
 
     def reducer_override(self, obj: Any) -> Any:
-        if callable(obj):
-            for name, link in LINKS.items():
-                if obj is link:
-                    return _built_in_link, (name,)
+        if name := link_name(obj):
+            return _built_in_link, (name,)
         return super().reducer_override(obj)
 
 

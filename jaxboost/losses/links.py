@@ -88,3 +88,7 @@ LINKS: dict[str, Callable[..., Any]] = {
     "means_deviations_correlations": means_deviations_correlations,
     "continuation": continuation,
 }
+
+
+def link_name(link: object) -> str | None:
+    return next((name for name, known in LINKS.items() if link is known), None)

@@ -13,7 +13,7 @@ import numpy as np
 from jaxboost.data.schema import Schema
 from jaxboost.data.wide import Wide
 from jaxboost.kernels.forest import Forest, Nodes, compact
-from jaxboost.losses.links import LINKS
+from jaxboost.losses.links import LINKS, link_name
 from jaxboost.model.linear import Linear
 from jaxboost.model.spec import Spec, UnsavedLink
 from jaxboost.model.validation import require, validate
@@ -153,9 +153,8 @@ def _read_model(
 def _write_link(link: Any) -> dict[str, str] | None:
     if link is None:
         return None
-    for name, known in LINKS.items():
-        if link is known:
-            return {"built_in": name}
+    if name := link_name(link):
+        return {"built_in": name}
     return {
         "custom": link.name
         if isinstance(link, UnsavedLink)

@@ -141,22 +141,22 @@ def safe_derivatives(
 ) -> tuple[Float[Array, "k n"], Float[Array, "k n"]]:
     """The gradient to choose splits by, and the curvature for both splits and leaves."""
     reach, kinked = guards.reach[:, None], guards.kinked[:, None]
-    floor = jnp.abs(g) * (1 / (_REACHES_PER_STEP * reach))
-    safe = jnp.where(guards.quadratic[:, None] & (h > 0), h, jnp.maximum(h, floor))
-    if objective.coupled:
-        return g, safe
+
+    def floored() -> tuple[Array, Array]:
+        floor = jnp.abs(g) * (1 / (_REACHES_PER_STEP * reach))
+        return g, jnp.where(guards.quadratic[:, None] & (h > 0), h, jnp.maximum(h, floor))
 
     def round_off_kinks() -> tuple[Array, Array]:
         # A kinked loss's gradient does not say how far a row has to go. Rows near their minimum
         # should count for little, and those far from it should be free to move a long way.
         distance = search(_own_distances, _Point(objective, scores, g, h), guards)
         length = jnp.hypot(distance, _KINK_WIDTH)
-        secant = floor * jnp.minimum(1, _REACHES_PER_STEP / (2 * length))
+        secant = jnp.abs(g) / (reach * jnp.maximum(_REACHES_PER_STEP, 2 * length))
         return jnp.where(kinked, g * (distance / length), g), jnp.where(
-            kinked, jnp.maximum(h, secant), safe
+            kinked, jnp.maximum(h, secant), floored()[1]
         )
 
-    return lax.cond(kinked.any(), round_off_kinks, lambda: (g, safe))
+    return floored() if objective.coupled else lax.cond(kinked.any(), round_off_kinks, floored)
 
 
 def _own_distances(point: _Point, guards: Safeguards) -> Float[Array, "k n"]:

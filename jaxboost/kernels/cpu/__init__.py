@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
@@ -17,6 +18,7 @@ from jaxboost.kernels.interface import Rules, Sizes, Splits, Window
 
 _ROWS_PER_THREAD = 4096
 _BINS_PER_THREAD = 1024
+_WORTH_WAKING = 16_384  # rows to route or bins to scan; less takes no longer than waking a thread
 _NARROW_FROM = (
     1 << 16
 )  # rows times lanes; below it, narrow rows save too little to be worth rounding
@@ -76,6 +78,10 @@ class CpuKernels:
         )
 
         threads, pooled = self._threads_for(bins.n_rows * n_lanes), len(scratch.pool.words) > 0
+        cells = _rows_in(scratch, window.first + np.arange(width), source == histograms.BUILT) * (
+            bins.n_bins / few_rows
+        )
+        busy = jnp.where(cells * n_lanes > _WORTH_WAKING * 6, threads, 1).astype(np.int32)
         copies = (
             empty(
                 (threads, pooled * bins.index.room.shape[1] * workspace.padded_words(n_lanes)),
@@ -85,13 +91,16 @@ class CpuKernels:
             empty((threads,), np.int32),
         )
         scratch, _, *partial = run(
-            histograms.build, threads, (*table, *nodes, source), (scratch,), copies
+            histograms.build, busy, (*table, *nodes, source), (scratch,), copies
         )
 
         threads = max(threads, min(self.threads, bins.n_bins * n_outputs // _BINS_PER_THREAD))
         room = search.describe_search(bins, n_lanes, width, threads)
         reads = (*table, window, rules, source, *partial)
-        scratch, _, found = run(search.search, threads, reads, (scratch,), room)
+        busy = jnp.where(
+            window.size > _WORTH_WAKING // (bins.n_bins * n_outputs), threads, -threads
+        ).astype(np.int32)
+        scratch, _, found = run(search.search, busy, reads, (scratch,), room)
 
         index, real = empty((width,), np.int32), window.bounds.dtype
         splits = Splits(
@@ -120,8 +129,11 @@ class CpuKernels:
             (bins.layout, bins.cells, node, left, splits),
             empty((threads, len(node)), np.int32),
         )
-        scratch, n_left = run(routing.separate, threads, reads, (work.work,), (n_left,))
-        (scratch,) = run(routing.gather, threads, (node, left, n_left), (scratch,))
+        busy = jnp.where(_rows_in(work.work, node, left > 0) > _WORTH_WAKING, threads, 1).astype(
+            np.int32
+        )
+        scratch, n_left = run(routing.separate, busy, reads, (work.work,), (n_left,))
+        (scratch,) = run(routing.gather, busy, (node, left, n_left), (scratch,))
         return work._replace(work=scratch)
 
     def find_leaves(
@@ -161,3 +173,10 @@ def _few_rows(bins: Bins) -> np.float32:
     """Up to this many rows, listing a node's occupied bins is cheaper than a whole histogram."""
     per_row = len(bins.cells.entries) / bins.n_rows if bins.sparse else bins.n_features
     return np.float32(bins.n_bins / per_row)
+
+
+def _rows_in(
+    work: workspace.Work, node: Int[Array, " w"], chosen: Bool[Array, " w"]
+) -> Int[Array, ""]:
+    spans = work.nodes[node]
+    return jnp.where(chosen, spans[:, workspace.END] - spans[:, workspace.BEGIN], 0).sum()

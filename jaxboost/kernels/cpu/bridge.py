@@ -49,11 +49,12 @@ def empty(shape: tuple[int, ...], dtype: Any) -> Any:
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def run(task: Any, threads: int, reads: tuple, updates: tuple = (), writes: tuple = ()) -> tuple:
+def run(task: Any, threads: Any, reads: tuple, updates: tuple = (), writes: tuple = ()) -> tuple:
     """Call `task(thread, threads, *reads, *updates, *writes)` on each thread.
 
     Arguments are arrays or named tuples of them. A task sees a `Wide` as a 64-bit array, and a
-    0-d array that it reads as a scalar. Returns the new `updates` followed by the `writes`.
+    0-d array that it reads as a scalar. `threads` may be traced; if it is negative, that many take
+    turns on the calling thread. Returns the new `updates` followed by the `writes`.
     """
     results = (*updates, *writes)
     signature = [numba.typeof(_example(a, writable=False)) for a in reads]
@@ -62,7 +63,7 @@ def run(task: Any, threads: int, reads: tuple, updates: tuple = (), writes: tupl
     with _COMPILING:
         _register_handler()
         key, _ = _compile(task, tuple(signature), n_reads)
-    header = np.array([key, threads], np.uint64).view(np.uint32)
+    header = np.array([key, 0], np.int64).view(np.int32) + np.int32([0, 0, 1, 0]) * threads
     shapes, structure = jax.tree.flatten(results)
     call = jax.ffi.ffi_call(
         _TARGET,
@@ -190,12 +191,13 @@ def _handle(frame: int) -> int:
         metadata[_METADATA_TRAITS] = 0
         return 0
     header = _words(_words(_words(fields[_FRAME_OPERANDS])[0])[_BUFFER_DATA])
-    table, slot, threads = _table(), header[0] % _SLOTS, header[1]
+    table, slot, threads = _table(), header[0] % _SLOTS, np.int64(np.int32(header[1]))
     while table[2 * slot] != header[0]:
         slot = (slot + 1) % _SLOTS
     address = table[2 * slot + 1]
-    if threads == 1:
-        _call(address, frame, 0, 1)
+    if threads == 1 or threads < 0:
+        for thread in range(abs(threads)):
+            _call(address, frame, thread, abs(threads))
     else:
         before = _get_threads()
         _set_threads(min(threads, before))

@@ -56,12 +56,13 @@ def plan(
 ) -> None:
     """Give the window's nodes their totals, their sources and their slots of the pool."""
     nodes, sums = work.nodes, work.sums
+    for i in range(len(source)):
+        source[i] = LISTED
     if first == 0:
         for lane in range(sums.shape[2]):
             sums[0, 0, lane] = 0
             for part in range(len(root_totals)):
                 sums[0, 0, lane] += root_totals[part, lane]
-        source[0] = LISTED
         if count and work.free[0] and node_size(nodes, 0) > few_rows:
             source[0], nodes[0, SLOT] = BUILT, take_slot(work.free)
         return
@@ -74,7 +75,6 @@ def plan(
         small, large = left + right_smaller, left + 1 - right_smaller
         kept = nodes[parent, SLOT] >= 0
         if node_size(nodes, parent) <= few_rows or work.free[0] < 2 - kept:
-            source[small - first] = source[large - first] = LISTED
             release_slot(work, parent)
             continue
         source[small - first], nodes[small, SLOT] = BUILT, take_slot(work.free)
@@ -108,7 +108,8 @@ def build(
     for i in range(count):
         total += node_size(work.nodes, first + i) * (source[i] == BUILT)
     begin, end = share(total, thread, threads)
-    partial_node[thread] = -1
+    for other in range(thread, len(partial_node), threads):
+        partial_node[other] = -1
     n_lanes, narrow = len(packed.unit), packed.narrow[0]
     n_words, width = word_layout(n_lanes, narrow)
     scratch = local[thread, : -(-n_words // width) * width * columns.start[-1]]
