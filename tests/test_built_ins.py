@@ -5,12 +5,12 @@ from functools import cache
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from plain import X_NEW, N, X, fit, rms
 from scipy import stats
 from scipy.special import expit, softmax
 
 import jaxboost as jb
 from jaxboost.losses.names import BUILT_IN
+from tests.plain import X_NEW, N, X, fit, rms
 
 GROUP = np.arange(N) // 16
 

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from plain import X_NEW, N, X, cross_entropy, fit, noise, rms
 from scipy.special import log_softmax
 
 import jaxboost as jb
+from tests.plain import X_NEW, N, X, cross_entropy, fit, noise, rms
 
 
 def test_l10_a_normal_likelihood_scales_with_y():

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from plain import CONSTANT, N, X, cross_entropy, fit, rms, squared
 
 import jaxboost as jb
+from tests.plain import CONSTANT, N, X, cross_entropy, fit, rms, squared
 
 Y = X[:, 0]
 CLASSES = np.digitize(Y, [-0.3, 0.3])

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from plain import CONSTANT, X_NEW, N, X, absolute, fit, logistic, noise, poisson, rms, squared
 from scipy.optimize import minimize_scalar
 from scipy.special import expit
 
 import jaxboost as jb
+from tests.plain import CONSTANT, X_NEW, N, X, absolute, fit, logistic, noise, poisson, rms, squared
 
 
 def minimiser(total, low, high):
@@ -37,7 +37,6 @@ def test_l2_relative_loss_falls_steadily_and_a_zero_is_named():
         fit(relative_absolute, X, y)
 
 
-@pytest.mark.xfail(strict=True, reason="One reach and one penalty serve rows of every size.")
 def test_l2_relative_loss_learns_the_large_targets_too():
     y = 10 ** (2 + 2 * X[:, 0])
     assert np.mean(np.abs(fit(relative_absolute, X, y).predict(X) - y) / y) < 0.1

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from plain import CONSTANT, X_NEW, N, X, fit, noise, rms
 
 import jaxboost as jb
 from jaxboost.steps.binding import size_classes
+from tests.plain import CONSTANT, X_NEW, N, X, fit, noise, rms
 
 GROUP = np.random.default_rng(1).permutation(N) // 10
 

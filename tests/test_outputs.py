@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from plain import X_NEW, N, X, cross_entropy, fit, noise, rms
 from scipy.special import softmax
 
 import jaxboost as jb
+from tests.plain import X_NEW, N, X, cross_entropy, fit, noise, rms
 
 CLASSES = np.digitize(X[:, 0] + 0.2 * noise(), [-0.3, 0.3])
 
@@ -46,10 +46,11 @@ def test_ten_means_and_ten_scales_start_right():
 
 def test_one_output_per_tree_is_a_model_for_each_target():
     y = np.column_stack([np.sin(3 * X[:, 0]), 1000 * X[:, 1] ** 2])
-    together = fit("squared", X, y, multi_strategy="one_output_per_tree", n_estimators=10)
+    options = {"n_estimators": 10, "random_strength": 0}  # each tree would draw its own noise
+    together = fit("squared", X, y, multi_strategy="one_output_per_tree", **options)
     assert together.apply(X).shape == (N, 20)
     for predicted, column in zip(together.predict(X).T, y.T, strict=True):
-        alone = fit("squared", X, column, n_estimators=10).predict(X)
+        alone = fit("squared", X, column, **options).predict(X)
         assert rms(predicted - alone) < 1e-3 * column.std()
 
 

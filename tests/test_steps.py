@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from plain import X_NEW, N, X, absolute, fit, noise, rms, squared
 from scipy import stats
 
 import jaxboost as jb
+from tests.plain import X_NEW, N, X, absolute, fit, noise, rms, squared
 
 
 def test_gradient_steps_put_each_leaf_at_its_median():

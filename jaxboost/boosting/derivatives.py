@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxboost.boosting.penalties import average_row
+from jaxboost.boosting.penalties import Typical, typical_row
 from jaxboost.boosting.problem import Problem
 from jaxboost.steps import safeguards
 from jaxboost.steps.curvature import diagonal
@@ -21,17 +21,14 @@ class Derivatives(NamedTuple):
 
     Attributes:
         split_g: The gradient that splits are chosen by.
-        average: The curvature of an average row.
-        chance: The gain of a split that fits only noise.
-        peak: The largest `chance` of any round so far.
+        peak: The largest `typical.chance` of any round so far.
         due: Whether to try the Newton step on the true loss.
     """
 
     g: Float[Array, "k n"]
     split_g: Float[Array, "k n"]
     h: Float[Array, "k n"]
-    average: Float[Array, " k"]
-    chance: Float[Array, " k"]
+    typical: Typical
     peak: Float[Array, " k"]
     guards: Safeguards
     scores: Float[Array, "k n"]
@@ -56,17 +53,16 @@ def differentiate(problem: Problem, state: Any, rate: Float[Array, " k"]) -> Der
     g = split_g = finite_or_zero(objective.evaluate(scores)[1])
     seed = params.random_state + (state.round.astype(jnp.uint32) << 12)
     h = diagonal(objective, scores, params.hessian != "auto", seed)
-    due = safeguards.is_due(state.round - problem.first_round)
+    age = state.round - problem.first_round
     if params.step != "newton":
-        guards = lax.cond(
-            due, safeguards.measure, lambda *_: guards, objective, scores, g, h, guards
-        )
+        due = safeguards.is_due(age)
+        guards = lax.cond(due, safeguards.measure, lambda *_: guards, objective, scores, guards)
     if params.step == "auto":
         split_g, h = safeguards.safe_derivatives(objective, scores, g, h, guards)
     elif params.step == "gradient":
         h = safeguards.constant_curvature(g, objective.weight, guards)
     if len(g) > 1:  # an output that does not learn should not choose splits
         g, split_g = (jnp.where(rate[:, None] != 0, a, 0) for a in (g, split_g))
-    average, chance = average_row(split_g, h, problem.n_rows)
-    peak = jnp.maximum(state.peak, chance)
-    return Derivatives(g, split_g, h, average, chance, peak, guards, scores, due)
+    typical = typical_row(objective, split_g, h)
+    peak, due = jnp.maximum(state.peak, typical.chance), safeguards.is_trial_due(age)
+    return Derivatives(g, split_g, h, typical, peak, guards, scores, due)

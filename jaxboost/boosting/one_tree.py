@@ -67,7 +67,7 @@ def fit_tree(
 def rules_for(problem: Problem, at: Derivatives, output: Int[Array, ""], seed: Any) -> Rules:
     monotone = take_outputs(jnp.asarray(problem.constraints.monotone), output, len(at.g), axis=1)
     return penalties.make_rules(
-        problem.params, problem.n_rows, at.average, at.chance, at.guards.kinked, monotone, seed
+        problem.params, problem.n_rows, at.typical, at.guards.kinked, monotone, seed
     )
 
 
@@ -101,7 +101,9 @@ def solve_leaves(
         # then. Coupled leaves can overshoot together in any round, however short their steps are.
         guards, always = at.guards, params.step == "gradient"
         far = (~guards.quadratic & (jnp.abs(step * rate) > guards.reach)).any()
-        wanted = always | problem.objective.coupled | at.due | guards.poor | far
+        wanted = (
+            always | problem.objective.coupled | at.due | guards.poor | guards.kinked.any() | far
+        )
         multiple, poor = refine(kernels, leaves, step, guards, wanted, always)
         changed |= (multiple != 1).any()
         value = jnp.where(
@@ -132,7 +134,7 @@ def _count_rows(problem: Problem, at: Derivatives, leaves: Leaves) -> Float[Arra
     return lax.cond(
         at.guards.kinked.any(),
         lambda: leaves.add_up(problem.kernels, present),
-        lambda: ratio(leaves.total_h, at.average).mean(axis=1, keepdims=True),
+        lambda: ratio(leaves.total_h, at.typical.average).mean(axis=1, keepdims=True),
     )
 
 
@@ -143,4 +145,4 @@ def _unexplained(problem: Problem, at: Derivatives, leaves: Leaves) -> Float[Arr
     """
     rules, n = leaves.rules, problem.n_rows
     fitted = leaf_score(leaves.total_g, leaves.total_h, rules.l1, rules.l2, -jnp.inf, jnp.inf).sum()
-    return ratio(jnp.maximum(at.chance.sum() - fitted / n, 0), at.peak.sum())
+    return ratio(jnp.maximum(at.typical.chance.sum() - fitted / n, 0), at.peak.sum())

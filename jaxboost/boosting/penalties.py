@@ -1,17 +1,20 @@
 """What the parameters that default to "auto" come to in one round. None of them has units."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxboost.config import Params
 from jaxboost.kernels.gain import JITTER_SIZE, ratio
 from jaxboost.kernels.interface import Rules
 from jaxboost.steps.noise import noise
+from jaxboost.steps.objective import Objective
 
 # In average rows' curvature.
 AUTO_LAMBDA = 2.0
+AUTO_KINKED_LAMBDA = 15.0
 AUTO_CHILD_WEIGHT = 0.01
 AUTO_PATH_SMOOTH = 300.0
 # Path smoothing and jitter fade on tables beyond this size, where trees rarely overfit.
@@ -33,23 +36,46 @@ def path_smooth(params: Params, n_rows: Any) -> Any:
     return params.path_smooth
 
 
-def average_row(
-    g: Float[Array, "k n"], h: Float[Array, "k n"], n: Any
-) -> tuple[Float[Array, " k"], Float[Array, " k"]]:
-    """Its curvature, and its g² over that: the gain of a split that fits only noise."""
-    curvature = jnp.abs(h).sum(axis=1) / n
-    return curvature, (g * ratio(1.0, curvature)[:, None] * g).sum(axis=1) / n
+class Typical(NamedTuple):
+    """The scale of one row.
+
+    Attributes:
+        average: The mean curvature.
+        low: The harmonic mean of the curvatures that are positive.
+        chance: The mean g² over `average`, which is the gain of a split that fits only noise.
+    """
+
+    average: Float[Array, " k"]
+    low: Float[Array, " k"]
+    chance: Float[Array, " k"]
+
+
+def typical_row(objective: Objective, g: Float[Array, "k n"], h: Float[Array, "k n"]) -> Typical:
+    def over(rows: Objective, g: Array, h: Array) -> Typical:
+        n = (rows.weight > 0).sum().astype(h.dtype)
+        average = jnp.abs(h).sum(axis=1) / n
+        scale = ratio(1.0, average)[:, None]
+        counted = h * scale > 1e-12
+        low = average * ratio(
+            counted.sum(axis=1).astype(h.dtype), ratio(1.0, h * scale * counted).sum(axis=1)
+        )
+        return Typical(average, low, (g * scale * g).sum(axis=1) / n)
+
+    estimate = over(*objective.sampled(g, h))
+    if objective.sample is None:
+        return estimate
+    return lax.cond((estimate.chance > 0).all(), lambda: estimate, lambda: over(objective, g, h))
 
 
 def make_rules(
     params: Params,
     n_rows: Any,
-    average: Float[Array, " k"],
-    chance: Float[Array, " k"],
+    typical: Typical,
     kinked: Bool[Array, " k"],
     monotone: Int[Array, "features k"],
     seed: Any,
 ) -> Rules:
+    average, low, chance = typical
     real, automatic = average.dtype, params.min_child_weight is None
     strength, jitter = params.random_strength, jnp.zeros(0, real)
     if strength is None and _is_unaided(params):
@@ -59,7 +85,8 @@ def make_rules(
         jitter = strength * chance.mean() * jnp.log(uniform)
     # A kinked loss's curvature is a stand-in that can span many orders. Measured against its
     # average, the rows with furthest to go would never be let move.
-    auto_l2, auto_cover = AUTO_LAMBDA * average * ~kinked, AUTO_CHILD_WEIGHT * ~kinked.any()
+    auto_l2 = jnp.where(kinked, AUTO_KINKED_LAMBDA * low, AUTO_LAMBDA * average)
+    auto_cover = AUTO_CHILD_WEIGHT * ~kinked.any()
     return Rules(
         l1=params.reg_alpha,
         l2=auto_l2 if params.reg_lambda is None else params.reg_lambda + 0 * average,

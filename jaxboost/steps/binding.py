@@ -22,6 +22,7 @@ from jaxboost.steps.calling import (
 from jaxboost.steps.objective import Batch, Objective
 from jaxboost.steps.tracing import Traced, depends_on_first_argument, trace
 
+_SAMPLE_ROWS = 8192
 _VECTOR_CURES = {
     "row": "It sees one row: sum over outputs with .sum(), and give jb.Loss(fn, n_outputs=K) if "
     "pred should be a vector.",
@@ -59,7 +60,20 @@ def bind(loss: Loss, data: Data, n_outputs: int | None, size: int, params: Any =
         inputs = jax.tree.map(lambda a: pad_rows(a, size), batches[0].inputs)
         batches = [batches[0]._replace(inputs=inputs)]
     whole_size = n if scope == "all" else None
-    return Objective(tuple(batches), pad_rows(weight, size, 0), None, params, scope, whole_size)
+    sample = _choose_sample(weight) if scope == "row" and size > 2 * _SAMPLE_ROWS else None
+    weight = pad_rows(weight, size, 0)
+    return Objective(tuple(batches), weight, None, params, scope, whole_size, sample)
+
+
+def _choose_sample(weight: Any) -> Any:
+    """One row at random from each of equal runs of the rows that have weight."""
+    xp = jnp if isinstance(weight, jax.Array) else np
+    count = xp.cumsum(weight > 0, dtype=np.int32)
+    share = (np.arange(_SAMPLE_ROWS) + np.random.default_rng(0).random(_SAMPLE_ROWS)) / _SAMPLE_ROWS
+    rank = xp.minimum(
+        (share.astype(np.float32) * count[-1].astype(np.float32)).astype(np.int32), count[-1] - 1
+    )
+    return xp.searchsorted(count, rank, side="right").astype(np.int32)
 
 
 def rebind(objective: Objective, loss: Loss, n_outputs: int | None) -> Objective:

@@ -48,17 +48,16 @@ def _total_slopes(constant: Float[Array, " k"], arguments: tuple[Objective, Arra
     objective, margin = arguments
     scores = margin + constant[:, None]
     fixed, at = lax.stop_gradient((objective, scores))
-    g, h = finite_or_zero(fixed.evaluate(at)[1]), diagonal(fixed, at, False, np.uint32(0))
-    guards = safeguards.measure(fixed, at, g, h, safeguards.unmeasured(len(g), g.dtype))
+    guards = safeguards.measure(fixed, at, safeguards.unmeasured(len(at), at.dtype))
     width = jnp.maximum(guards.reach, 1e-3 * jnp.abs(constant))
 
     def total(k: Array) -> Array:
-        unit = (jnp.arange(len(g)) == k).astype(g.dtype)[:, None]
+        unit = (jnp.arange(len(at)) == k).astype(at.dtype)[:, None]
         return finite_or_zero(
             smooth_slopes(objective, scores, unit, width[k, None], guards.kinked[k])
         ).sum()
 
-    return lax.map(total, jnp.arange(len(g)))
+    return lax.map(total, jnp.arange(len(at)))
 
 
 def _solve(product: Any, change: Float[Array, " k"], arguments: tuple[Objective, Array]) -> Array:
@@ -147,11 +146,9 @@ def _twinned(objective: Objective, margin: Array, constant: Array) -> Bool[Array
 @jax.jit
 def _part(objective: Objective, margin: Array, constant: Array, twinned: Array, seed: Any) -> Array:
     scores = margin + constant[:, None]
-    g = finite_or_zero(objective.evaluate(scores)[1])
-    reach = safeguards.measure(
-        objective, scores, g, 0 * g, safeguards.unmeasured(len(g), g.dtype)
-    ).reach
-    return constant + twinned * reach * noise(None, seed, g[:, :1])[:, 0]
+    unknown = safeguards.unmeasured(len(scores), scores.dtype)
+    reach = safeguards.measure(objective, scores, unknown).reach
+    return constant + twinned * reach * noise(None, seed, scores[:, :1])[:, 0]
 
 
 @jax.jit

@@ -1,6 +1,6 @@
 """A loss bound to its rows. Scores are `(outputs, rows)`, so that XLA vectorises along the rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -41,6 +41,7 @@ class Objective:
         weight: `(rows,)`, zero in padding.
         identity: `(rows,)` uint32 that seeds each row's random numbers.
         params: The loss's own parameters.
+        sample: Rows of positive weight that can stand for all of them, or None if all are needed.
         whole_size: With `scope="all"`, the number of rows before padding.
     """
 
@@ -50,6 +51,17 @@ class Objective:
     params: Any
     scope: str = static()
     whole_size: int | None = static()
+    sample: Any = None
+
+    def sampled(self, *arrays: Float[Array, "k n"]) -> tuple[Any, ...]:
+        """The objective and the arrays on the sample. Scales need no more, and then cost little."""
+        rows = self.sample
+        if rows is None:
+            return self, *arrays
+        (batch,) = self.batches
+        batch = batch._replace(inputs=jax.tree.map(lambda a: a[rows], batch.inputs))
+        few = replace(self, batches=(batch,), weight=self.weight[rows], sample=None)
+        return few, *(a[:, rows] for a in arrays)
 
     @property
     def coupled(self) -> bool:

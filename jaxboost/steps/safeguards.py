@@ -4,16 +4,15 @@ The *reach* is the loss's own unit of length: move every row downhill by that di
 total slope halves. Curvature is floored so that no step exceeds a fixed number of reaches.
 """
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxboost.kernels.gain import ratio
+from jaxboost.steps.curvature import diagonal
 from jaxboost.steps.implicit import as_root, search, solve_each
 from jaxboost.steps.line_search import find_crossing, slopes_along
 from jaxboost.steps.objective import Objective, finite_or_zero
@@ -24,7 +23,6 @@ _OCTAVES, _HALVINGS = 10, 6  # of the search for a row's own minimum, around 8 r
 _OUTPUTS_MOVED_APART = 16
 _PERIOD = 16
 _LINEAR = 1e-3
-_SAMPLE_ROWS = 8192
 
 
 class Safeguards(NamedTuple):
@@ -52,23 +50,16 @@ def is_due(round_index: Array) -> Bool[Array, ""]:
     return (round_index % _PERIOD == 0) | (round_index & (round_index - 1) == 0)
 
 
+def is_trial_due(round_index: Array) -> Bool[Array, ""]:
+    """Trying a Newton step on the true loss takes a pass over all rows, so it is done less."""
+    return (round_index % (2 * _PERIOD) == 0) | (round_index == _PERIOD // 4)
+
+
 class _Point(NamedTuple):
     objective: Objective
     scores: Float[Array, "k n"]
     g: Float[Array, "k n"]
     h: Float[Array, "k n"]
-
-    def sample(self) -> "_Point":
-        """One row from each of equal runs. A length needs no more, and then costs little."""
-        objective, n = self.objective, len(self.objective.weight)
-        if objective.coupled or n <= 2 * _SAMPLE_ROWS:
-            return self
-        bounds = np.arange(_SAMPLE_ROWS + 1) * n // _SAMPLE_ROWS
-        rows = np.random.default_rng(0).integers(bounds[:-1], bounds[1:], dtype=np.int32)
-        (batch,) = objective.batches
-        batch = batch._replace(inputs=jax.tree.map(lambda a: a[rows], batch.inputs))
-        few = replace(objective, batches=(batch,), weight=objective.weight[rows])
-        return _Point(few, self.scores[:, rows], self.g[:, rows], self.h[:, rows])
 
     def slopes(
         self, distance: Float[Array, "k #n"], moved: Bool[Array, " k"]
@@ -90,14 +81,13 @@ def _blocks(n_outputs: int) -> Bool[Array, "blocks k"]:
     return jnp.ones((1, n_outputs), bool)
 
 
-def measure(
-    objective: Objective,
-    scores: Float[Array, "k n"],
-    g: Float[Array, "k n"],
-    h: Float[Array, "k n"],
-    last: Safeguards,
-) -> Safeguards:
-    point = _Point(objective, scores, g, h).sample()
+def measure(objective: Objective, scores: Float[Array, "k n"], last: Safeguards) -> Safeguards:
+    objective, scores = objective.sampled(scores)
+    g, h = (
+        finite_or_zero(objective.evaluate(scores)[1]),
+        diagonal(objective, scores, False, np.uint32(0)),
+    )
+    point = _Point(objective, scores, g, h)
     reach, quadratic, kinked = search(_survey, point, last.reach)
 
     def excess(reach: Array, point: _Point) -> Array:
@@ -141,22 +131,21 @@ def safe_derivatives(
 ) -> tuple[Float[Array, "k n"], Float[Array, "k n"]]:
     """The gradient to choose splits by, and the curvature for both splits and leaves."""
     reach, kinked = guards.reach[:, None], guards.kinked[:, None]
-
-    def floored() -> tuple[Array, Array]:
-        floor = jnp.abs(g) * (1 / (_REACHES_PER_STEP * reach))
-        return g, jnp.where(guards.quadratic[:, None] & (h > 0), h, jnp.maximum(h, floor))
+    floor = jnp.abs(g) * (1 / (_REACHES_PER_STEP * reach))
+    h = jnp.where(guards.quadratic[:, None] & (h > 0), h, jnp.maximum(h, floor))
+    if objective.coupled:
+        return g, h
 
     def round_off_kinks() -> tuple[Array, Array]:
         # A kinked loss's gradient does not say how far a row has to go. Rows near their minimum
         # should count for little, and those far from it should be free to move a long way.
         distance = search(_own_distances, _Point(objective, scores, g, h), guards)
         length = jnp.hypot(distance, _KINK_WIDTH)
-        secant = jnp.abs(g) / (reach * jnp.maximum(_REACHES_PER_STEP, 2 * length))
-        return jnp.where(kinked, g * (distance / length), g), jnp.where(
-            kinked, jnp.maximum(h, secant), floored()[1]
-        )
+        floored = h * (_REACHES_PER_STEP * reach) <= 1.001 * jnp.abs(g)
+        secant = h * jnp.minimum(1, _REACHES_PER_STEP / (2 * length))
+        return jnp.where(kinked, g * (distance / length), g), jnp.where(kinked & floored, secant, h)
 
-    return floored() if objective.coupled else lax.cond(kinked.any(), round_off_kinks, floored)
+    return lax.cond(kinked.any(), round_off_kinks, lambda: (g, h))
 
 
 def _own_distances(point: _Point, guards: Safeguards) -> Float[Array, "k n"]:
