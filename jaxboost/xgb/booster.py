@@ -1,0 +1,360 @@
+"""XGBoost's mutable model, over an immutable `Model`."""
+
+import copy
+import os
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import cloudpickle
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from jaxboost.boosting.evaluation import Scorer, make_scorer
+from jaxboost.data.padding import pad_rows
+from jaxboost.metrics import Metric
+from jaxboost.model.linking import apply_link_on_host
+from jaxboost.model.model import Model
+from jaxboost.model.spec import margin_rows
+from jaxboost.pytrees import as_real
+from jaxboost.xgb import dumps, files, rounds
+from jaxboost.xgb import params as parameters
+from jaxboost.xgb.callback import is_maximized
+from jaxboost.xgb.dmatrix import DMatrix, renamed, require_dmatrix
+from jaxboost.xgb.metrics import read_metrics
+from jaxboost.xgb.objectives import read_objective
+from jaxboost.xgb.rounds import Scores
+from jaxboost.xgb.rows import Rows
+
+_score = jax.jit(Scorer.values)
+
+
+class Booster:
+    """Parameters, attributes and trees. `train` makes one, and `model` is its `jb.Model`."""
+
+    def __init__(
+        self, params: Any = None, cache: Sequence[DMatrix] | None = None, model_file: Any = None
+    ) -> None:
+        self.params: dict[str, Any] = {}
+        self._attributes: dict[str, str] = {}
+        self._model: Any = None  # or a function that gives it, so that rounds cost no copying
+        self._sums: Any = WeakKeyDictionary()  # for each DMatrix: rounds, and their trees' sum
+        self._warned: set[str] = set()
+        if isinstance(model_file, Booster):
+            vars(self).update(vars(model_file.copy()))
+        elif model_file is not None:
+            self.load_model(model_file)
+        self.set_param(params or {})
+
+    def set_param(self, params: Any, value: Any = None) -> None:
+        """Takes a dict, a list of pairs, or a name and a value."""
+        new = parameters.read({params: value} if isinstance(params, str) else params)
+        merged = self.params | new
+        self.objective, self.params = read_objective(merged), merged
+        unseen = {key: v for key, v in merged.items() if key not in self._warned}
+        self._warned |= parameters.warn_about_unused(unseen, self.objective.settings)
+        if self._model is not None and self.model.spec.link is not self.objective.loss.link:
+            self._respecify(link=self.objective.loss.link)
+
+    @property
+    def model(self) -> Model:
+        if self._model is None:
+            raise ValueError("This Booster has no model yet. Train it, or call load_model.")
+        if callable(self._model):
+            self._model = self._model()
+        return self._model
+
+    def _respecify(self, **changes: Any) -> None:
+        self._model = replace(self.model, spec=replace(self.model.spec, **changes))
+
+    # Training
+
+    def start(self, dtrain: DMatrix, estimate: bool = True) -> None:
+        """Take the columns and the intercept from these rows, unless there is a model already."""
+        require_dmatrix("dtrain", dtrain)
+        if self._model is None:
+            self._model = rounds.empty_model(self.params, self.objective, dtrain, estimate)
+
+    @property
+    def learning_rate(self) -> float:
+        return self.params.get("learning_rate", parameters.DEFAULTS["learning_rate"])
+
+    def run(
+        self, dtrain: DMatrix, evals: dict[str, DMatrix], rates: Sequence[float]
+    ) -> Iterator[Scores]:
+        """Add a round for each rate in one compiled loop, and yield the sets' scores after each."""
+
+        def prepared(how: Callable[..., Rows], matrix: DMatrix) -> Rows:
+            return how(matrix, self._rows(matrix), self.objective, base_margin=self._raw(matrix))
+
+        sets = {name: prepared(rounds.labelled, matrix) for name, matrix in evals.items()}
+        arguments = self.params, self.objective, prepared(rounds.training_rows, dtrain), sets
+        for model, scores in rounds.grow(self.model, *arguments, np.asarray(rates)):
+            self._model = model
+            yield scores
+
+    def update(self, dtrain: DMatrix, iteration: int = 0, fobj: Any = None) -> None:
+        """Add one round. `fobj(raw_scores, dtrain)` gives the gradient and the Hessian."""
+        self.start(dtrain, estimate=fobj is None)
+        if fobj is None:
+            next(self.run(dtrain, {}, [self.learning_rate]))
+            return
+        result = fobj(self.predict(dtrain, output_margin=True), dtrain)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(
+                "A callback objective must return (gradient, hessian). Give a JAX loss as "
+                "params['objective'], in a jb.Loss if it has several outputs."
+            )
+        self.boost(dtrain, iteration, *result)
+
+    def boost(self, dtrain: DMatrix, iteration: int, grad: Any, hess: Any) -> None:
+        """Add one round on these derivatives."""
+        self.start(dtrain, estimate=False)
+        rows, rate = self._rows(dtrain), self.learning_rate
+        self._model = rounds.grow_once(self.model, self.params, rows, grad, hess, rate)
+
+    # Evaluation
+
+    def scores(self, evals: dict[str, DMatrix]) -> Scores:
+        """Each set's built-in metrics."""
+        objective, metrics = self.objective, read_metrics(self.params, self.objective)
+        loss, spec, scores = objective.loss, self.model.spec, {name: {} for name in evals}
+        if not metrics and not rounds.reports_loss(self.params, objective):
+            return scores
+        for name, matrix in evals.items():
+            rows = rounds.labelled(matrix, self._rows(matrix), objective)
+            raw = pad_rows(as_real(self._raw(matrix)).reshape(len(rows), -1), rows.padded_rows)
+            values = _score(make_scorer(loss, metrics, rows, spec.n_outputs, None), raw.T)
+            scores[name] = rounds.name_values(values.tolist(), metrics)
+        return scores
+
+    def custom_scores(self, matrix: DMatrix, feval: Any, output_margin: bool) -> dict[str, float]:
+        result = feval(self.predict(matrix, output_margin=output_margin), matrix)
+        pairs = result if isinstance(result, list) else [result]
+        if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
+            raise TypeError(f"custom_metric must return (name, value), not {result!r}.")
+        return {name: float(value) for name, value in pairs}
+
+    def maximizes(self, metric: str) -> bool:
+        """Whether early stopping takes a larger value of this metric for a better one."""
+        given = self.params.get("eval_metric", ())
+        own = {m.label: m.maximize for m in given if isinstance(m, Metric)}
+        return own.get(metric, is_maximized(metric))
+
+    def eval_set(
+        self, evals: Any, iteration: int = 0, feval: Any = None, output_margin: bool = True
+    ) -> str:
+        line = f"[{iteration}]"
+        for matrix, name in evals:
+            values = self.scores({name: matrix})[name]
+            values |= self.custom_scores(matrix, feval, output_margin) if feval else {}
+            line += "".join(f"\t{name}-{metric}:{value}" for metric, value in values.items())
+        return line
+
+    def eval(self, data: DMatrix, name: str = "eval", iteration: int = 0) -> str:
+        return self.eval_set([(data, name)], iteration)
+
+    # Prediction
+
+    def predict(
+        self,
+        data: DMatrix,
+        output_margin: bool = False,
+        *,
+        pred_leaf: bool = False,
+        pred_contribs: bool = False,
+        approx_contribs: bool = False,
+        pred_interactions: bool = False,
+        validate_features: bool = True,
+        training: bool = False,
+        iteration_range: tuple[int, int] = (0, 0),
+        strict_shape: bool = False,
+    ) -> np.ndarray:
+        """In float32, and by default from every round, even those after `best_iteration`."""
+        if approx_contribs or pred_interactions:
+            raise ValueError(
+                "jaxboost.xgb has no approx_contribs or pred_interactions. Use pred_contribs."
+            )
+        rows, (first, end) = self._rows(data, validate_features), iteration_range
+        n, k, total = len(rows), len(self.model.intercept), self.num_boosted_rounds()
+        used = range(first, end or total)
+        if not 0 <= used.start <= used.stop <= total:
+            raise ValueError(f"iteration_range={iteration_range} must lie within (0, {total}).")
+        if pred_leaf:
+            leaves = rounds.take_rounds(self.model, used).apply(rows).astype(np.float32)
+            groups = k // self.model.forest.nodes.value.shape[1]
+            return leaves.reshape(n, len(used), groups, -1) if strict_shape else leaves
+        if pred_contribs:
+            shares = dumps.contributions(rounds.take_rounds(self.model, used), rows)
+            shares[..., -1] += self._offset(data) - self.model.intercept
+            return (shares if strict_shape or k > 1 else shares[:, 0]).astype(np.float32)
+        result = self._raw(data, used, validate_features)
+        if not output_margin and self.objective.name == "multi:softmax":
+            result = result.argmax(axis=1)
+        elif not output_margin:
+            result = apply_link_on_host(self.model.spec.link, as_real(result), {}, None)
+        result = np.asarray(result, np.float32)
+        return result[:, None] if strict_shape and result.ndim == 1 else result
+
+    def inplace_predict(
+        self,
+        data: Any,
+        iteration_range: tuple[int, int] = (0, 0),
+        predict_type: str = "value",
+        missing: float | None = None,
+        validate_features: bool = True,
+        base_margin: Any = None,
+        strict_shape: bool = False,
+    ) -> np.ndarray:
+        """`predict`, on anything that a `DMatrix` takes. An array needs no feature names."""
+        if predict_type not in ("value", "margin"):
+            raise ValueError(f"predict_type must be 'value' or 'margin', not {predict_type!r}.")
+        matrix = DMatrix(data, missing=missing, base_margin=base_margin)
+        return self.predict(
+            matrix,
+            predict_type == "margin",
+            validate_features=validate_features and matrix.feature_names is not None,
+            iteration_range=iteration_range,
+            strict_shape=strict_shape,
+        )
+
+    def _rows(self, matrix: DMatrix, validate: bool = True) -> Rows:
+        require_dmatrix("data", matrix)
+        if validate and self.feature_names not in (None, matrix.feature_names):
+            raise ValueError(
+                f"feature_names mismatch: the model has {self.feature_names}, and the data has "
+                f"{matrix.feature_names}. Use the same names in the same order."
+            )
+        return matrix.rows(self.model.spec.schema)
+
+    def _offset(self, matrix: DMatrix) -> Float[np.ndarray, "#n k"]:
+        """A margin replaces the intercept."""
+        intercept = np.asarray(self.model.intercept)
+        margin = matrix.base_margin
+        return intercept[None] if margin is None else margin_rows(margin, len(intercept)).T
+
+    def _raw(
+        self, matrix: DMatrix, used: range | None = None, validate: bool = True
+    ) -> Float[np.ndarray, "n ..."]:
+        """Remembers the trees' sum, so that scoring after each round walks only the new trees."""
+        model, rows = self.model, self._rows(matrix, validate)
+        whole = used is None or used == range(model.n_rounds)
+        zero = np.zeros((len(rows), len(model.intercept)))
+        done, total = self._sums.get(matrix, (0, zero)) if whole else (0, zero)
+        if rest := range(done, model.n_rounds) if whole else used:
+            raw = rounds.take_rounds(model, rest).predict_raw(rows)
+            total = total + (raw.reshape(total.shape) - model.intercept)
+        if whole:
+            self._sums[matrix] = model.n_rounds, total
+        total = total + self._offset(matrix)
+        return total if model.spec.n_outputs else total[:, 0]
+
+    # Description
+
+    def num_boosted_rounds(self) -> int:
+        return 0 if self._model is None else self.model.n_rounds
+
+    def num_features(self) -> int:
+        return self.model.spec.schema.n_features
+
+    @property
+    def feature_names(self) -> list[str] | None:
+        names = None if self._model is None else self.model.spec.schema.names
+        return None if names is None else list(names)
+
+    @feature_names.setter
+    def feature_names(self, names: Any) -> None:
+        self._respecify(schema=renamed(self.model.spec.schema, names))
+
+    def attr(self, key: str) -> str | None:
+        return self._attributes.get(key)
+
+    def attributes(self) -> dict[str, str]:
+        return dict(self._attributes)
+
+    def set_attr(self, **values: Any) -> None:
+        """Values are kept as text, and None deletes one."""
+        merged = self._attributes | values
+        self._attributes = {key: str(value) for key, value in merged.items() if value is not None}
+
+    @property
+    def best_iteration(self) -> int:
+        return int(self._from_early_stopping("best_iteration"))
+
+    @property
+    def best_score(self) -> float:
+        return float(self._from_early_stopping("best_score"))
+
+    def _from_early_stopping(self, name: str) -> str:
+        if name not in self._attributes:
+            raise AttributeError(f"{name} is only defined when early stopping is used.")
+        return self._attributes[name]
+
+    def get_score(self, importance_type: str = "weight") -> dict[str, float]:
+        """By feature name, for the features that some split uses."""
+        values, counts = map(self.model.importances, (importance_type, "weight"))
+        names = dumps.feature_names(self.model)
+        return {names[j]: float(values[j]) for j in np.flatnonzero(counts)}
+
+    def get_fscore(self) -> dict[str, float]:
+        return self.get_score()
+
+    def trees_to_dataframe(self) -> Any:
+        return dumps.table(self.model)
+
+    def get_dump(self, *, with_stats: bool = False) -> list[str]:
+        """Each tree as text."""
+        return dumps.texts(self.model, with_stats)
+
+    def dump_model(self, fout: str | os.PathLike[str], *, with_stats: bool = False) -> None:
+        trees = enumerate(self.get_dump(with_stats=with_stats))
+        Path(fout).write_text("".join(f"booster[{i}]:\n{text}" for i, text in trees), "utf-8")
+
+    # Copies and files
+
+    def save_raw(self, raw_format: str = "json") -> bytearray:
+        return files.encode(self.model, self.objective, self._attributes, raw_format)
+
+    def save_model(self, fname: str | os.PathLike[str]) -> None:
+        """Write XGBoost's JSON."""
+        Path(fname).write_bytes(self.save_raw("ubj" if Path(fname).suffix == ".ubj" else "json"))
+
+    def load_model(self, fname: str | os.PathLike[str] | bytes | bytearray) -> None:
+        """Read XGBoost's JSON from a path or from bytes."""
+        content = fname if isinstance(fname, bytes | bytearray) else Path(fname).read_bytes()
+        self._model, params, self._attributes = files.decode(content)
+        self._sums = WeakKeyDictionary()
+        self._warned |= params.keys()
+        self.params = {key: value for key, value in self.params.items() if key != "num_class"}
+        self.set_param(params)
+
+    def copy(self) -> "Booster":
+        return copy.copy(self)
+
+    def __copy__(self) -> "Booster":
+        other = object.__new__(type(self))
+        own = {"_sums": WeakKeyDictionary(), "_warned": set(self._warned)}
+        vars(other).update(vars(self) | own)  # the rest is replaced, and never changed in place
+        return other
+
+    def __getitem__(self, index: int | slice) -> "Booster":
+        """Some of the rounds, as a new model."""
+        used, part = range(self.num_boosted_rounds())[index], self.copy()
+        used = used if isinstance(used, range) else range(used, used + 1)
+        part._model = rounds.take_rounds(self.model, used)
+        part.set_attr(best_iteration=None, best_score=None)
+        return part
+
+    def __getstate__(self) -> bytes:
+        model = self._model and replace(self.model, spec=replace(self.model.spec, link=None))
+        return cloudpickle.dumps((model, self.params, self._attributes))
+
+    def __setstate__(self, state: bytes) -> None:
+        Booster.__init__(self)
+        self._model, params, self._attributes = pickle.loads(state)
+        self._warned = set(params)
+        self.set_param(params)  # which restores the link

@@ -1,0 +1,120 @@
+"""XGBoost's training callbacks."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+# evals_log[set][metric] lists the rounds' values: in `cv`, pairs of mean and standard deviation.
+EvalsLog = dict[str, dict[str, list[Any]]]
+
+_MAXIMIZED = ("auc", "pre", "map", "ndcg")
+
+
+class TrainingCallback:
+    """Subclass it. Training stops when an iteration's hook returns True."""
+
+    EvalsLog = EvalsLog
+
+    def before_training(self, model: Any) -> Any:
+        return model
+
+    def after_training(self, model: Any) -> Any:
+        return model
+
+    def before_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
+        return False
+
+    def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
+        return False
+
+
+class LearningRateScheduler(TrainingCallback):
+    """As in XGBoost, the rate for an epoch takes effect after it. All are read before training."""
+
+    def __init__(self, learning_rates: Callable[[int], float] | Sequence[float]) -> None:
+        self.learning_rates: Any = (
+            learning_rates if callable(learning_rates) else list(learning_rates).__getitem__
+        )
+
+
+class EarlyStopping(TrainingCallback):
+    """Stop after `rounds` without a gain of `min_delta`, by default in the last set and metric."""
+
+    def __init__(
+        self,
+        rounds: int,
+        metric_name: str | None = None,
+        data_name: str | None = None,
+        maximize: bool | None = None,
+        save_best: bool = False,
+        min_delta: float = 0.0,
+    ) -> None:
+        if min_delta < 0:
+            raise ValueError(f"min_delta must be at least 0, not {min_delta}.")
+        self.rounds, self.metric_name, self.data_name = rounds, metric_name, data_name
+        self.maximize, self.save_best, self.min_delta = maximize, save_best, min_delta
+
+    def before_training(self, model: Any) -> Any:
+        self._first_round, self._best, self._best_epoch = model.num_boosted_rounds(), None, 0
+        return model
+
+    def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
+        if not evals_log:
+            raise ValueError("Early stopping needs a set in evals, and a metric to watch on it.")
+        metrics = evals_log[_choose("set", self.data_name, evals_log)]
+        name = _choose("metric", self.metric_name, metrics)
+        score = metrics[name][-1]
+        score = score[0] if isinstance(score, tuple) else score
+        maximize = model.maximizes(name) if self.maximize is None else self.maximize
+        value = -score if maximize else score
+        if self._best is None or value < self._best - self.min_delta:
+            self._best, self._best_epoch = value, epoch
+            model.set_attr(best_score=score, best_iteration=self._first_round + epoch)
+        return epoch - self._best_epoch >= self.rounds
+
+    def after_training(self, model: Any) -> Any:
+        if not self.save_best or self._best is None:
+            return model
+        best = model[: model.best_iteration + 1]
+        best.set_attr(**model.attributes())
+        return best
+
+
+class EvaluationMonitor(TrainingCallback):
+    """Print the scores of every `period`th round, and of the last."""
+
+    def __init__(self, rank: int = 0, period: int = 1, show_stdv: bool = False) -> None:
+        if period < 1:
+            raise ValueError(f"period must be at least 1, not {period}.")
+        self.period, self.show_stdv, self._unprinted = period, show_stdv, ""
+
+    def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
+        if not evals_log:
+            return False
+        self._unprinted = f"[{epoch}]" + "".join(
+            f"\t{name}-{metric}:{self._format(values[-1])}"
+            for name, metrics in evals_log.items()
+            for metric, values in metrics.items()
+        )
+        if epoch % self.period == 0:
+            self.after_training(model)
+        return False
+
+    def after_training(self, model: Any) -> Any:
+        if self._unprinted:
+            print(self._unprinted, flush=True)
+        self._unprinted = ""
+        return model
+
+    def _format(self, score: Any) -> str:
+        parts = score[: 1 + self.show_stdv] if isinstance(score, tuple) else [score]
+        return "+".join(f"{part:.5f}" for part in parts)
+
+
+def is_maximized(metric: str) -> bool:
+    return metric != "mape" and metric.startswith(_MAXIMIZED)
+
+
+def _choose(kind: str, name: str | None, options: dict[str, Any]) -> str:
+    if name is not None and name not in options:
+        raise ValueError(f"Early stopping watches the {kind} {name!r}, not among {list(options)}.")
+    return name or list(options)[-1]

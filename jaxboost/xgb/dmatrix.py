@@ -1,0 +1,201 @@
+"""XGBoost's container of rows."""
+
+import copy
+import os
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from jaxboost.data.dataset import per_row
+from jaxboost.data.schema import Schema
+from jaxboost.xgb.rows import Rows, align, mark_categories, read_file, read_matrix
+
+
+class DMatrix:
+    """Features in float32, with their labels, weights, margins and query groups.
+
+    Args:
+        data: An array, a table, a sparse matrix, or the path of an svmlight or CSV file.
+        weight: One for each row or, with `group` or `qid`, one for each group.
+        group: The sizes of consecutive groups.
+        qid: Each row's group, in ascending order.
+        silent, nthread, enable_categorical: Accepted, and never needed.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        label: Any = None,
+        *,
+        weight: Any = None,
+        base_margin: Any = None,
+        missing: float | None = None,
+        silent: bool = False,
+        feature_names: Any = None,
+        feature_types: Any = None,
+        nthread: int | None = None,
+        group: Any = None,
+        qid: Any = None,
+        enable_categorical: bool = True,
+    ) -> None:
+        self.label = self.weight = self.base_margin = self.sizes = None
+        if isinstance(data, str | os.PathLike):
+            data, file_label, file_qid = read_file(data)
+            label = file_label if label is None else label
+            qid = file_qid if qid is None and group is None else qid
+        self.X, self.schema = read_matrix(data, missing)
+        self._rows: Rows | None = None
+        self.set_info(
+            label=label,
+            weight=weight,
+            base_margin=base_margin,
+            group=group,
+            qid=qid,
+            feature_names=feature_names,
+            feature_types=feature_types,
+        )
+
+    def set_info(
+        self,
+        *,
+        label: Any = None,
+        weight: Any = None,
+        base_margin: Any = None,
+        group: Any = None,
+        qid: Any = None,
+        feature_names: Any = None,
+        feature_types: Any = None,
+    ) -> None:
+        """Set the parts that are given."""
+        n = self.num_row()
+        if label is not None:
+            self.label = _floats("label", label, n)
+            if not np.isfinite(self.label).all():
+                raise ValueError("label holds NaN or inf. Drop those rows.")
+        if weight is not None:
+            self.weight = _floats("weight", weight, len(weight))
+        if base_margin is not None:
+            flat = np.ndim(base_margin) == 1 and n and len(base_margin) % n == 0
+            margin = np.reshape(np.asarray(base_margin), (n, -1)) if flat else base_margin
+            self.base_margin = _floats("base_margin", margin, n) if np.size(margin) else None
+        if qid is not None:
+            ids = np.ravel(qid)
+            if (ids[1:] < ids[:-1]).any():
+                raise ValueError("qid must be in ascending order. Sort the rows by it.")
+            group = np.unique(ids, return_counts=True)[1]
+        if group is not None:
+            sizes = np.ravel(group).astype(np.int64)
+            if sizes.sum() != n or (sizes < 1).any():
+                raise ValueError(f"Groups must not be empty, and must cover the {n:,} rows.")
+            self.sizes = sizes
+        if feature_names is not None:
+            self.feature_names = feature_names
+        if feature_types is not None:
+            self.schema = mark_categories(self.X, self.schema, list(feature_types))
+
+    def set_label(self, label: Any) -> None:
+        self.set_info(label=label)
+
+    def set_weight(self, weight: Any) -> None:
+        self.set_info(weight=weight)
+
+    def set_base_margin(self, margin: Any) -> None:
+        self.set_info(base_margin=margin)
+
+    def set_group(self, group: Any) -> None:
+        self.set_info(group=group)
+
+    def get_label(self) -> np.ndarray:
+        return _flat(self.label)
+
+    def get_weight(self) -> np.ndarray:
+        return _flat(self.weight)
+
+    def get_base_margin(self) -> np.ndarray:
+        return _flat(self.base_margin)
+
+    def get_group(self) -> np.ndarray:
+        return _flat(self.sizes).astype(np.uint32)
+
+    def num_row(self) -> int:
+        return self.X.shape[0]
+
+    def num_col(self) -> int:
+        return self.X.shape[1]
+
+    def num_nonmissing(self) -> int:
+        return int((~np.isnan(self.X.data if sparse.issparse(self.X) else self.X)).sum())
+
+    @property
+    def feature_names(self) -> list[str] | None:
+        return None if self.schema.names is None else list(self.schema.names)
+
+    @feature_names.setter
+    def feature_names(self, names: Any) -> None:
+        self.schema = renamed(self.schema, names)
+
+    def slice(self, rindex: Any, allow_groups: bool = False) -> "DMatrix":
+        """The rows at these positions. Each run of rows from one group stays a group."""
+        if self.sizes is not None and not allow_groups:
+            raise ValueError("This DMatrix has groups. Pass allow_groups=True to slice it.")
+        rows, part = np.asarray(rindex, np.intp), copy.copy(self)
+        part.X, part._rows = self.X[rows], None
+        part.label, part.weight, part.base_margin = (
+            None if values is None else values[rows]
+            for values in (self.label, self.row_weight(), self.base_margin)
+        )
+        if self.sizes is not None:
+            starts = np.flatnonzero(np.diff(self.row_group()[rows], prepend=-1))
+            part.sizes = np.diff(starts, append=len(rows))
+            part.weight = None if part.weight is None else part.weight[starts]
+        return part
+
+    def row_group(self) -> Any:
+        return None if self.sizes is None else np.repeat(np.arange(len(self.sizes)), self.sizes)
+
+    def row_weight(self) -> Any:
+        if self.weight is None or self.sizes is None:
+            return None if self.weight is None else per_row("weight", self.weight, self.num_row())
+        if len(self.weight) != len(self.sizes):
+            raise ValueError(
+                f"weight has {len(self.weight):,} entries. With groups, give one for each of the "
+                f"{len(self.sizes):,} groups."
+            )
+        return np.repeat(self.weight, self.sizes)
+
+    def rows(self, schema: Schema) -> Rows:
+        """The features as a model with this schema reads them."""
+        rows = self._rows
+        if rows is None or rows.features[1] != schema:
+            rows = self._rows = Rows(align(self.X, self.schema, schema), schema)
+        return rows
+
+
+class QuantileDMatrix(DMatrix):
+    """A `DMatrix`, which keeps its bins anyway. Training's `max_bin` is the one that counts."""
+
+    def __init__(self, *args: Any, ref: Any = None, max_bin: Any = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+
+
+def renamed(schema: Schema, names: Any) -> Schema:
+    names = None if names is None else tuple(map(str, names))
+    if names is not None and not len(names) == len(set(names)) == schema.n_features:
+        raise ValueError(f"feature_names must be {schema.n_features} different names.")
+    return replace(schema, names=names)
+
+
+def require_dmatrix(name: str, value: Any) -> None:
+    if not isinstance(value, DMatrix):
+        raise TypeError(f"{name} must be a jaxboost.xgb.DMatrix, not {type(value).__name__}.")
+
+
+def _floats(name: str, values: Any, n_rows: int) -> np.ndarray:
+    values = np.array(per_row(name, values, n_rows), np.float32)
+    return values[:, 0] if values.shape[1:] == (1,) else values
+
+
+def _flat(values: Any) -> np.ndarray:
+    return np.zeros(0, np.float32) if values is None else values.flatten()

@@ -1,0 +1,154 @@
+"""XGBoost's metrics, by its names and to its definitions."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import gammaln
+from jaxtyping import Array, Float
+
+from jaxboost import losses
+from jaxboost.metrics import Metric, as_metric, ordering, pointwise, ranking, runs
+from jaxboost.xgb.derivatives import risk_sets
+from jaxboost.xgb.objectives import Objective
+
+Rows = Float[Array, "n *k"]
+Column = Float[Array, " n"]
+Scalar = Float[Array, ""]
+
+
+def read_metrics(params: dict[str, Any], objective: Objective) -> list[Metric]:
+    """Empty for a JAX objective that names none, whose own value is then reported."""
+    names = params.get("eval_metric") or [objective.metric]
+    if params.get("disable_default_eval_metric") and not params.get("eval_metric"):
+        return []
+    settings = (
+        params.get("huber_slope", 1),
+        tuple(np.ravel(params.get("quantile_alpha", ())).tolist()),
+        bool(params.get("ndcg_exp_gain", True)),
+    )
+    return [_named(m, *settings) if isinstance(m, str) else as_metric(m) for m in names if m]
+
+
+@cache
+def _named(name: str, slope: float, levels: tuple[float, ...], exp_gain: bool) -> Metric:
+    base, _, text = name.removesuffix("-").partition("@")
+    whole_set = {
+        "rmse": pointwise.rmse,
+        "mae": pointwise.mae,
+        "logloss": pointwise.logloss,
+        "mlogloss": pointwise.mlogloss,
+        "merror": pointwise.merror,
+        "error": _error(0.5),
+        "rmsle": lambda p, y, weight: pointwise.rmse(jnp.log1p(p), jnp.log1p(y), weight),
+        "mape": _mean_of(lambda p, y: jnp.abs((y - p) / y)),
+        "mphe": _mean_of(lambda p, y: jax.vmap(losses.pseudo_huber(slope))(p.ravel(), y.ravel())),
+        "poisson-nloglik": _mean_of(lambda p, y: gammaln(y + 1) + p - y * jnp.log(p + 1e-16)),
+        "gamma-nloglik": _mean_of(lambda p, y: y / p + jnp.log(p)),
+        "gamma-deviance": _mean_of(lambda p, y: _gamma_deviance(p + 1e-6, y + 1e-6)),
+        "quantile": _pinball(levels),
+        "cox-nloglik": _cox,
+        "auc": _auc,
+        "aucpr": _aucpr,
+    }
+    if name in whole_set:
+        fn = whole_set[name]
+    elif base in ("ndcg", "map") and (not text or (text.isdecimal() and int(text) > 0)):
+        fn = _by_group(base, int(text) if text else None, exp_gain, name.endswith("-"))
+    elif base in ("error", "tweedie-nloglik") and text.replace(".", "", 1).isdecimal():
+        fn = (_error if base == "error" else _tweedie)(float(text))
+    else:
+        raise ValueError(
+            f"jaxboost.xgb has no metric {name!r}. It has {', '.join(whole_set)}, error@t, "
+            "tweedie-nloglik@p, ndcg@k and map@k, and takes a jb.Metric."
+        )
+    return Metric(fn, name=name, ignores_zero_weight=name != "cox-nloglik")
+
+
+def _mean_of(term: Callable[[Rows, Rows], Rows]) -> Callable[..., Scalar]:
+    def fn(prediction: Rows, y: Rows, weight: Column) -> Scalar:
+        terms = term(prediction, y).reshape(len(weight), -1).mean(axis=1)
+        return jnp.sum(weight * terms, where=weight > 0) / weight.sum()
+
+    return fn
+
+
+def _error(threshold: float) -> Callable[..., Scalar]:
+    return lambda prediction, y, weight: pointwise.error(1.0 * (prediction > threshold), y, weight)
+
+
+def _gamma_deviance(p: Rows, y: Rows) -> Rows:
+    return 2 * (jnp.log(p / y) + y / p - 1)
+
+
+def _tweedie(power: float) -> Callable[..., Scalar]:
+    return _mean_of(lambda p, y: p ** (2 - power) / (2 - power) - y * p ** (1 - power) / (1 - power))
+
+
+def _pinball(levels: tuple[float, ...]) -> Callable[..., Scalar]:
+    def term(prediction: Rows, y: Column) -> Rows:
+        if not levels:
+            raise ValueError("The metric 'quantile' needs quantile_alpha.")
+        residual = y[:, None] - prediction.reshape(len(y), -1)
+        return residual * (jnp.array(levels) - (residual < 0))
+
+    return _mean_of(term)
+
+
+def _cox(prediction: Column, y: Column) -> Scalar:
+    score = jnp.log(prediction)
+    order, log_risk = risk_sets(score, y)
+    return jnp.mean(log_risk - score[order], where=y[order] > 0)
+
+
+def _over_classes(binary: Callable[..., Scalar]) -> Callable[..., Scalar]:
+    """NaN without both labels. Classes count by their weight, and label columns evenly."""
+
+    def fn(prediction: Rows, y: Rows, weight: Column, group: Any = None) -> Scalar:
+        if group is not None:
+            raise ValueError("jaxboost.xgb has no auc or aucpr within groups. Use ndcg or map.")
+        by_class = prediction.ndim > y.ndim
+        y = 1.0 * (y[:, None] == jnp.arange(prediction.shape[1])) if by_class else y
+        scores, labels = (a.reshape(len(weight), -1).T for a in (prediction, y))
+        values, positive = jax.vmap(binary, (0, 0, None))(scores, labels, weight), labels @ weight
+        values = jnp.where((positive > 0) & ((1 - labels) @ weight > 0), values, jnp.nan)
+        return jnp.average(values, weights=positive if by_class else None)
+
+    return fn
+
+
+def _interpolated_precision(score: Column, y: Column, weight: Column) -> Scalar:
+    """The area under precision and recall, with false hits linear in hits across each tie."""
+    order = jnp.argsort(-score)
+    hit, seen = (jnp.pad(jnp.cumsum(w[order]), (1, 0)) for w in (weight * y, weight))
+    tie_start = runs.starts(score[order])
+    before, after = runs.first(tie_start), runs.last(tie_start) + 1
+    hits, rows = hit[after] - hit[before], seen[after] - seen[before]
+    precision = hits / rows
+    bend = (hit[before] - precision * seen[before]) * jnp.log1p(rows / seen[before])
+    area = precision * (hits + jnp.where(seen[before] > 0, bend, 0))
+    return jnp.sum(area, where=tie_start & (hits > 0) & (rows > 0)) / hit[-1]
+
+
+_auc = _over_classes(ordering.auc)
+_aucpr = _over_classes(_interpolated_precision)
+
+
+def _by_group(base: str, k: int | None, exp_gain: bool, minus: bool) -> Callable[..., Scalar]:
+    score = ranking.ndcg if base == "ndcg" else ranking.mean_average_precision
+
+    def fn(prediction: Column, y: Column, weight: Column, group: Any = None) -> Scalar:
+        place = jnp.argsort(jnp.argsort(-prediction))  # ties keep the order of the input
+        y = y if exp_gain else jnp.log2(1 + y)
+        value = score(-place.astype(weight.dtype), y, weight, group, k=k)
+        if minus:  # a group with no relevant row scores 0, not 1
+            ids = jnp.zeros(len(y), int) if group is None else group
+            size, relevant = (jnp.bincount(ids, 1.0 * (w > 0), length=len(y)) for w in (weight, y))
+            share = weight / jnp.maximum(size[ids], 1)
+            value -= jnp.sum(share, where=relevant[ids] == 0) / share.sum()
+        return value
+
+    return fn

@@ -1,0 +1,206 @@
+"""XGBoost's objectives: their losses, altered curvatures, starting scores and settings."""
+
+import difflib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import special
+
+from jaxboost import losses
+from jaxboost.losses import Loss, checks
+from jaxboost.xgb import derivatives
+
+_LINK_INVERSES = {None: lambda x: x, jax.nn.sigmoid: special.logit, jnp.exp: np.log}
+_NO_PAIR_LIMIT = 2**32 - 1  # how XGBoost's files say "the default"
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What an objective's name and settings mean.
+
+    Attributes:
+        name: None for a JAX function.
+        metric: The default one.
+        start: `start(y, weight)` estimates the raw intercept. "newton" is one Newton step from
+            zero, and "search" is the constant that minimises the loss.
+        section: What XGBoost's files call `settings`.
+        settings: The parameters that it uses.
+        kinked: It has no curvature, so its leaves are found by a search.
+    """
+
+    name: str | None
+    loss: Loss
+    metric: Any
+    start: Any
+    section: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    kinked: bool = False
+
+    def to_raw(self, base_score: Any) -> np.ndarray:
+        """A `base_score` is on the prediction's scale, except for softmax and JAX functions."""
+        link = self.loss.link if self.name else None
+        with np.errstate(all="ignore"):
+            raw = _LINK_INVERSES.get(link, np.asarray)(np.asarray(base_score, float))
+        if not np.isfinite(raw).all():
+            raise ValueError(f"base_score={base_score} is not a value that {self.name} predicts.")
+        return raw
+
+    def from_raw(self, intercept: Any) -> np.ndarray:
+        link = self.loss.link if self.name else None
+        return np.asarray(link(intercept) if link in (jax.nn.sigmoid, jnp.exp) else intercept)
+
+    def to_json(self) -> dict[str, Any]:
+        """The `learner.objective` block of XGBoost's files."""
+        settings = {
+            key: str(int(value) if isinstance(value, bool) else value)
+            for key, value in self.settings.items()
+        }
+        return {"name": self.name} | ({self.section: settings} if self.section else {})
+
+
+def params_from_json(block: dict[str, Any]) -> dict[str, Any]:
+    sections = [value for value in block.values() if isinstance(value, dict)]
+    settings = {key: value for part in sections for key, value in part.items()}
+    for key in "lambdarank_pair_method", "lambdarank_unbiased", "lambdarank_bias_norm":
+        settings.pop(key, None)  # how it was trained must not keep a model from predicting
+    return {"objective": block["name"]} | settings
+
+
+def read_objective(params: dict[str, Any]) -> Objective:
+    default = "multi:softmax" if params.get("num_class", 0) > 1 else "reg:squarederror"
+    name = params.get("objective", default)
+    if not isinstance(name, str):
+        return Objective(None, losses.as_loss(name), None, "search")
+    name = "reg:squarederror" if name == "reg:linear" else name
+    if name not in _BUILDERS:
+        nearest = difflib.get_close_matches(name, _BUILDERS, 1, 0)[0]
+        raise ValueError(
+            f"jaxboost.xgb has no objective {name!r}. Did you mean {nearest!r}? It has "
+            f"{', '.join(_BUILDERS)}, and takes any JAX function or jb.Loss."
+        )
+    if params.get("num_class", 0) > 1 and not name.startswith("multi:"):
+        raise ValueError(f"num_class needs multi:softmax or multi:softprob, not {name}.")
+    return _BUILDERS[name](name, params)
+
+
+def _mean(loss: Loss) -> Callable[..., Any]:
+    def start(y: np.ndarray, weight: Any) -> Any:
+        mean = np.average(y.astype(float), axis=0, weights=weight)
+        if loss.link is not None:  # all labels may be 0, or 1
+            mean = np.clip(mean, 1e-6, 1 - 1e-6 if loss.link is jax.nn.sigmoid else None)
+        return _LINK_INVERSES[loss.link](mean)
+
+    return start
+
+
+def _plain(loss: Loss, metric: str) -> Callable[..., Objective]:
+    def build(name: str, params: dict[str, Any]) -> Objective:
+        settings = {"scale_pos_weight": params.get("scale_pos_weight", 1)}
+        checks.between("scale_pos_weight", settings["scale_pos_weight"], 0, or_low=True)
+        start = _mean(loss) if settings["scale_pos_weight"] == 1 else "newton"
+        return Objective(name, loss, metric, start, "reg_loss_param", settings)
+
+    return build
+
+
+def _poisson(name: str, params: dict[str, Any]) -> Objective:
+    settings = {"max_delta_step": params.get("max_delta_step", 0.7)}
+    factor = np.exp(settings["max_delta_step"]).item()
+    loss = replace(losses.poisson, curvature=lambda pred, y: factor * losses.poisson(pred, y))
+    section = "poisson_regression_param"
+    return Objective(name, loss, "poisson-nloglik", _mean(loss), section, settings)
+
+
+def _tweedie(name: str, params: dict[str, Any]) -> Objective:
+    power = params.get("tweedie_variance_power", 1.5)
+    loss = losses.poisson if power == 1 else losses.tweedie(power)
+    section, settings = "tweedie_regression_param", {"tweedie_variance_power": power}
+    return Objective(name, loss, f"tweedie-nloglik@{power:g}", _mean(loss), section, settings)
+
+
+def _pseudo_huber(name: str, params: dict[str, Any]) -> Objective:
+    settings = {"huber_slope": params.get("huber_slope", 1)}
+    loss = losses.pseudo_huber(settings["huber_slope"])
+    return Objective(name, loss, "mphe", "newton", "pseudo_huber_param", settings)
+
+
+def _absolute(name: str, params: dict[str, Any]) -> Objective:
+    return Objective(name, losses.absolute, "mae", "search", kinked=True)
+
+
+def _quantile(name: str, params: dict[str, Any]) -> Objective:
+    if "quantile_alpha" not in params:
+        raise ValueError(f"{name} needs quantile_alpha, such as 0.9 or [0.1, 0.9].")
+    levels = np.ravel(params["quantile_alpha"]).tolist()
+    each = [losses.quantile(level) for level in levels]
+
+    def fn(pred: Any, y: Any) -> Any:
+        return sum(loss(own, y) for loss, own in zip(each, jnp.ravel(pred), strict=True))
+
+    loss = Loss(fn, len(levels) if len(levels) > 1 else None, check=checks.finite_column)
+    section, settings = "quantile_loss_param", {"quantile_alpha": levels}
+    return Objective(name, loss, "quantile", "search", section, settings, kinked=True)
+
+
+def _softmax(name: str, params: dict[str, Any]) -> Objective:
+    k = int(params.get("num_class", 0))
+    if k < 2:
+        raise ValueError(f"{name} needs num_class, the number of classes, which is at least 2.")
+
+    def check(y: np.ndarray) -> None:
+        checks.one_column(y)
+        checks.require(y, np.isin(y, range(k)), f"With num_class={k}, labels are 0 to {k - 1}.")
+
+    def start(y: np.ndarray, weight: Any) -> np.ndarray:
+        totals = np.bincount(y.astype(int), weight, k)
+        raw = np.log(totals / totals.sum() + 1e-6)
+        return raw - raw.mean()
+
+    doubled = lambda pred, y: 2 * losses.softmax(pred, y)  # noqa: E731
+    loss = replace(losses.softmax, n_outputs=k, check=check, curvature=doubled)
+    return Objective(name, loss, "mlogloss", start, "softmax_multiclass_param", {"num_class": k})
+
+
+def _rank(name: str, params: dict[str, Any]) -> Objective:
+    defaults = {
+        "lambdarank_num_pair_per_sample": _NO_PAIR_LIMIT,
+        "ndcg_exp_gain": True,
+        "lambdarank_normalization": True,
+        "lambdarank_score_normalization": True,
+    }
+    settings = {key: int(params.get(key, value)) for key, value in defaults.items()}
+    top, exp_gain, by_total, by_gap = settings.values()
+    checks.between("lambdarank_num_pair_per_sample", top, 0)
+    top = 32 if top == _NO_PAIR_LIMIT else top
+    flags = bool(exp_gain), bool(by_total), bool(by_gap)
+    loss = derivatives.lambdamart(name == "rank:ndcg", top, *flags, check=losses.pairwise.check)
+    settings |= {"lambdarank_pair_method": "topk"}
+    return Objective(name, loss, f"ndcg@{top}", lambda *_: 0, "lambdarank_param", settings)
+
+
+def _cox(name: str, params: dict[str, Any]) -> Objective:
+    loss = replace(derivatives.cox, check=checks.finite_column)
+    return Objective(name, loss, "cox-nloglik", "newton")
+
+
+_BUILDERS: dict[str, Callable[..., Objective]] = {
+    "reg:squarederror": _plain(losses.squared, "rmse"),
+    "reg:logistic": _plain(losses.multilabel, "rmse"),
+    "reg:absoluteerror": _absolute,
+    "reg:quantileerror": _quantile,
+    "reg:pseudohubererror": _pseudo_huber,
+    "reg:gamma": _plain(losses.gamma, "gamma-deviance"),
+    "reg:tweedie": _tweedie,
+    "binary:logistic": _plain(losses.multilabel, "logloss"),
+    "binary:logitraw": _plain(replace(losses.multilabel, link=None), "logloss"),
+    "count:poisson": _poisson,
+    "multi:softmax": _softmax,
+    "multi:softprob": _softmax,
+    "rank:pairwise": _rank,
+    "rank:ndcg": _rank,
+    "survival:cox": _cox,
+}

@@ -1,0 +1,1 @@
+plot_importance = plot_tree = None
