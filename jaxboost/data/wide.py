@@ -33,7 +33,7 @@ class Wide:
         return Wide(self.words[index], self.dtype)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return np.ascontiguousarray(self.words).view(self.dtype)[..., 0]
+        return np.array(np.ascontiguousarray(self.words).view(self.dtype)[..., 0], dtype, copy=copy)
 
 
 class Key(NamedTuple):
