@@ -100,7 +100,7 @@ def test_metrics_match_on_one_model(params, target, metrics):
     model, values = xgboost.train(SMALL | params, sets[1], 2).save_raw("json"), []
     for library, rows in zip(LIBRARIES, sets, strict=True):
         booster = library.Booster(model_file=model)
-        booster.set_param({"eval_metric": metrics.split()})
+        booster.set_param([*params.items(), *(("eval_metric", m) for m in metrics.split())])
         values.append(dict(part.split(":") for part in booster.eval(rows).split("\t")[1:]))
     assert list(values[0]) == list(values[1])
     assert_allclose(*(np.array(list(v.values()), float) for v in values), rtol=1e-4)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from jaxboost import losses
 from jaxboost.metrics import Metric, as_metric, ordering, pointwise, ranking, runs
 from jaxboost.xgb.derivatives import risk_sets
-from jaxboost.xgb.objectives import Objective
+from jaxboost.xgb.objectives import DEFAULT_TOP, Objective
 
 Rows = Float[Array, "n *k"]
 Column = Float[Array, " n"]
@@ -57,7 +57,7 @@ def _named(name: str, slope: float, levels: tuple[float, ...], exp_gain: bool) -
     if name in whole_set:
         fn = whole_set[name]
     elif base in ("ndcg", "map") and (not text or (text.isdecimal() and int(text) > 0)):
-        fn = _by_group(base, int(text) if text else None, exp_gain, name.endswith("-"))
+        fn = _by_group(base, int(text or DEFAULT_TOP), exp_gain, name.endswith("-"))
     elif base in ("error", "tweedie-nloglik") and text.replace(".", "", 1).isdecimal():
         fn = (_error if base == "error" else _tweedie)(float(text))
     else:
@@ -137,7 +137,7 @@ _auc = _over_classes(ordering.auc)
 _aucpr = _over_classes(_interpolated_precision)
 
 
-def _by_group(base: str, k: int | None, exp_gain: bool, minus: bool) -> Callable[..., Scalar]:
+def _by_group(base: str, k: int, exp_gain: bool, minus: bool) -> Callable[..., Scalar]:
     score = ranking.ndcg if base == "ndcg" else ranking.mean_average_precision
 
     def fn(prediction: Column, y: Column, weight: Column, group: Any = None) -> Scalar:

@@ -15,6 +15,7 @@ from jaxboost.losses import Loss, checks
 from jaxboost.xgb import derivatives
 
 _LINK_INVERSES = {None: lambda x: x, jax.nn.sigmoid: special.logit, jnp.exp: np.log}
+DEFAULT_TOP = 32  # the rows of a group that ranking looks at, even in a metric with no @k
 _NO_PAIR_LIMIT = 2**32 - 1  # how XGBoost's files say "the default"
 
 
@@ -175,7 +176,7 @@ def _rank(name: str, params: dict[str, Any]) -> Objective:
     settings = {key: int(params.get(key, value)) for key, value in defaults.items()}
     top, exp_gain, by_total, by_gap = settings.values()
     checks.between("lambdarank_num_pair_per_sample", top, 0)
-    top = 32 if top == _NO_PAIR_LIMIT else top
+    top = DEFAULT_TOP if top == _NO_PAIR_LIMIT else top
     flags = bool(exp_gain), bool(by_total), bool(by_gap)
     loss = derivatives.lambdamart(name == "rank:ndcg", top, *flags, check=losses.pairwise.check)
     settings |= {"lambdarank_pair_method": "topk"}
