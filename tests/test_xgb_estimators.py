@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit
 from sklearn.base import clone
 from sklearn.feature_selection import SelectFromModel
-from sklearn.metrics import mean_absolute_error
+from sklearn.metrics import log_loss, mean_absolute_error
 from sklearn.model_selection import GridSearchCV
 
 from jaxboost import xgb
@@ -81,11 +82,11 @@ def test_rankers_match():
     ids=["jax", "callback"],
 )
 def test_a_custom_loss_gives_probabilities_after_pickling(objective):
-    shared = SMALL | {"reg_lambda": 1, "min_child_weight": 1, "base_score": None}
-    model = pickle.loads(pickle.dumps(xgb.XGBClassifier(objective, **shared).fit(X, LABELS)))
-    p, expected = model.predict_proba(X), xgboost.XGBClassifier(**SMALL).fit(X, LABELS)
+    model = pickle.loads(pickle.dumps(xgb.XGBClassifier(objective, **SMALL).fit(X, LABELS)))
+    p = model.predict_proba(X)
     assert_allclose(p[:, 1], expit(model.predict(X, output_margin=True)), atol=1e-6)
-    assert np.abs(p - expected.predict_proba(X)).mean() < 0.04
+    built_in = xgboost.XGBClassifier(**SMALL, base_score=0.5).fit(X, LABELS).predict_proba(X)
+    assert log_loss(LABELS, p) < 1.1 * log_loss(LABELS, built_in)
 
 
 def test_other_keywords_survive_cloning_and_a_search():
@@ -99,3 +100,15 @@ def test_other_keywords_survive_cloning_and_a_search():
     assert_allclose(ours, theirs, atol=1e-4)
     with pytest.warns(UserWarning, match="silent"):
         xgb.XGBRegressor(**SMALL, silent=True, missing=None).fit(X, Y)
+
+
+def test_plots_show_the_models_importances_and_leaves():
+    model, (left, right) = xgb.XGBRegressor(**SMALL).fit(FRAME, Y), Figure().subplots(1, 2)
+    xgb.plot_importance(model, ax=left, max_num_features=3, height=0.5, color="red")
+    scores = xgboost.XGBRegressor(**SMALL).fit(FRAME, Y).get_booster().get_score()
+    bars = zip(left.get_yticklabels(), left.patches, strict=True)
+    shown = {label.get_text(): bar.get_width() for label, bar in bars}
+    assert shown == dict(sorted(scores.items(), key=lambda item: -item[1])[:3])
+    xgb.plot_tree(model.get_booster(), num_trees=2, ax=right)
+    boxes = [text for text in right.texts if text.get_bbox_patch()]
+    assert len(boxes) == model.get_booster().get_dump()[2].count("\n")

@@ -178,7 +178,7 @@ def test_a_jax_function_is_an_objective():
     booster, history, dtrain, _ = run(xgb, {"objective": pinball}, rounds=20, weighted=False)
     bound = booster.predict(dtrain)
     assert 0.87 < np.mean(bound + 1e-3 >= Y) < 0.95
-    assert history["loss"][-1] == pytest.approx(pinball(bound, Y).mean(), rel=1e-4)
+    assert history["loss"][-1] == pytest.approx(float(pinball(bound, Y).mean()), rel=1e-4)
     assert history["loss"][-1] < 0.6 * pinball(np.quantile(Y, 0.9), Y).mean()
     assert_array_equal(pickle.loads(pickle.dumps(booster)).predict(dtrain), bound)
     served = xgboost.Booster(model_file=booster.save_raw()).inplace_predict(X)

@@ -17,7 +17,7 @@ def feature_names(model: Model) -> list[str]:
 
 def contributions(model: Model, rows: Rows) -> Float[np.ndarray, "n k features+1"]:
     """SHAP values, with the bias last."""
-    return SHAP
+    return model.shap_values(rows).reshape(len(rows), len(model.intercept), -1)
 
 
 def _trees(model: Model) -> list[list[dict[str, Any]]]:

@@ -263,7 +263,7 @@ class XGBClassifier(ClassifierMixin, XGBModel):
     def _objective_params(self, objective: Any, dtrain: DMatrix) -> dict[str, Any]:
         objective, k = objective or "binary:logistic", self.n_classes_
         if not isinstance(objective, str):
-            rows = dtrain.rows(dtrain.schema).with_parts(y=dtrain.label)
+            rows = dtrain.rows(dtrain.schema).with_parts(y=np.asarray(dtrain.label, np.int32))
             return {"objective": with_probabilities(as_loss(objective), rows, k)}
         if k > 2 or objective.startswith("multi:"):
             return {"objective": "multi:softprob", "num_class": max(k, self._num_class())}

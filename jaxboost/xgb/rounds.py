@@ -21,8 +21,8 @@ from jaxboost.model.linear import no_trees
 from jaxboost.model.model import Model
 from jaxboost.model.spec import Spec
 from jaxboost.pytrees import as_real, real_dtype
-from jaxboost.step.binding import bind
-from jaxboost.step.curvature import diagonal
+from jaxboost.steps.binding import bind
+from jaxboost.steps.curvature import diagonal
 from jaxboost.xgb.derivatives import parabola
 from jaxboost.xgb.dmatrix import DMatrix
 from jaxboost.xgb.metrics import read_metrics
