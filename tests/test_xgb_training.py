@@ -65,6 +65,11 @@ def test_thresholds_are_xgboosts_for_values_that_training_never_met():
     assert_both_give(compute)
 
 
+def test_constraints_can_be_text():
+    params = {"monotone_constraints": "(1,0,-1)", "interaction_constraints": "[[0, 2], [1, 3, 4]]"}
+    assert_both_give(lambda library: fitted(library, params | {"eta": "0.2"}))
+
+
 def test_a_margin_replaces_the_base_score():
     def compute(library):
         dtrain = library.DMatrix(X, Y, base_margin=WEIGHT)

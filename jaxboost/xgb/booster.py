@@ -97,6 +97,11 @@ class Booster:
             self._model = model
             yield scores
 
+    def reset(self) -> "Booster":
+        """Let go of the training data."""
+        self._model, self._sums = self._model and self.model, WeakKeyDictionary()
+        return self
+
     def update(self, dtrain: DMatrix, iteration: int = 0, fobj: Any = None) -> None:
         """Add one round. `fobj(raw_scores, dtrain)` gives the gradient and the Hessian."""
         self.start(dtrain, estimate=fobj is None)
@@ -234,8 +239,9 @@ class Booster:
     def _offset(self, matrix: DMatrix) -> Float[np.ndarray, "#n k"]:
         """A margin replaces the intercept."""
         intercept = np.asarray(self.model.intercept)
-        margin = matrix.base_margin
-        return intercept[None] if margin is None else margin_rows(margin, len(intercept)).T
+        if matrix.base_margin is None:
+            return intercept[None]
+        return np.asarray(margin_rows(matrix.base_margin, len(intercept))).T
 
     def _raw(
         self, matrix: DMatrix, used: range | None = None, validate: bool = True

@@ -28,7 +28,9 @@ def _trees(model: Model) -> list[list[dict[str, Any]]]:
 
     def describe(tree: dict[str, Any], i: int) -> dict[str, Any]:
         left, right = tree["left_children"][i], tree["right_children"][i]
-        node = dict.fromkeys(("Feature", "Split", "Yes", "No", "Missing", "Gain", "Cover", "Category"))
+        node = dict.fromkeys(
+            ("Feature", "Split", "Yes", "No", "Missing", "Gain", "Cover", "Category")
+        )
         node |= {"Feature": "Leaf", "Gain": tree["split_conditions"][i]}
         node |= {"Cover": tree["sum_hessian"][i]}
         if left < 0:
@@ -38,7 +40,9 @@ def _trees(model: Model) -> list[list[dict[str, Any]]]:
         if not tree["split_type"][i]:
             return node | {"Split": tree["split_conditions"][i], "Yes": left, "No": right}
         at = tree["categories_nodes"].index(i)
-        codes = tree["categories"][tree["categories_segments"][at] :][: tree["categories_sizes"][at]]
+        codes = tree["categories"][tree["categories_segments"][at] :][
+            : tree["categories_sizes"][at]
+        ]
         return node | {"Category": list(map(str, codes)), "Yes": right, "No": left}
 
     return [[describe(t, i) for i in range(len(t["left_children"]))] for t in block["trees"]]

@@ -100,7 +100,9 @@ class XGBModel(Parameterised):
         earlier = xgb_model.get_booster() if isinstance(xgb_model, XGBModel) else xgb_model
         vars(self).pop("booster_", None)
         if y is None:
-            raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None."
+            )
         self._learn_targets(y)
         parts = {"weight": sample_weight, "base_margin": base_margin, "group": group, "qid": qid}
         dtrain = self._matrix(X, y, **parts)

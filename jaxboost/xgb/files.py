@@ -12,7 +12,7 @@ from jaxboost.xgb.json_model import dumps, from_json, to_json
 from jaxboost.xgb.objectives import Objective, params_from_json, read_objective
 
 # A file holds no code, so a JAX objective is saved as the built-in one that predicts alike.
-_PREDICTS_ALIKE = {
+_PREDICTS_ALIKE: dict[Any, str] = {
     None: "reg:squarederror",
     jax.nn.sigmoid: "binary:logistic",
     jax.nn.softmax: "multi:softprob",

@@ -85,7 +85,9 @@ def _gamma_deviance(p: Rows, y: Rows) -> Rows:
 
 
 def _tweedie(power: float) -> Callable[..., Scalar]:
-    return _mean_of(lambda p, y: p ** (2 - power) / (2 - power) - y * p ** (1 - power) / (1 - power))
+    return _mean_of(
+        lambda p, y: p ** (2 - power) / (2 - power) - y * p ** (1 - power) / (1 - power)
+    )
 
 
 def _pinball(levels: tuple[float, ...]) -> Callable[..., Scalar]:

@@ -14,7 +14,7 @@ from jaxboost import losses
 from jaxboost.losses import Loss, checks
 from jaxboost.xgb import derivatives
 
-_LINK_INVERSES = {None: lambda x: x, jax.nn.sigmoid: special.logit, jnp.exp: np.log}
+_LINK_INVERSES: dict[Any, Any] = {None: np.asarray, jax.nn.sigmoid: special.logit, jnp.exp: np.log}
 DEFAULT_TOP = 32  # the rows of a group that ranking looks at, even in a metric with no @k
 _NO_PAIR_LIMIT = 2**32 - 1  # how XGBoost's files say "the default"
 
@@ -179,8 +179,8 @@ def _rank(name: str, params: dict[str, Any]) -> Objective:
     top = DEFAULT_TOP if top == _NO_PAIR_LIMIT else top
     flags = bool(exp_gain), bool(by_total), bool(by_gap)
     loss = derivatives.lambdamart(name == "rank:ndcg", top, *flags, check=losses.pairwise.check)
-    settings |= {"lambdarank_pair_method": "topk"}
-    return Objective(name, loss, f"ndcg@{top}", lambda *_: 0, "lambdarank_param", settings)
+    saved = settings | {"lambdarank_pair_method": "topk"}
+    return Objective(name, loss, f"ndcg@{top}", lambda *_: 0, "lambdarank_param", saved)
 
 
 def _cox(name: str, params: dict[str, Any]) -> Objective:

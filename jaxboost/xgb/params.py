@@ -7,8 +7,6 @@ from typing import Any
 
 import jax
 
-from jaxboost.config import PARAMETERS
-
 ALIASES = {
     "eta": "learning_rate",
     "lambda": "reg_lambda",
@@ -22,9 +20,9 @@ SHARED = """
     learning_rate max_depth max_leaves max_bin grow_policy tree_method gamma min_child_weight
     max_delta_step subsample sampling_method colsample_bytree colsample_bylevel colsample_bynode
     reg_alpha reg_lambda num_parallel_tree monotone_constraints interaction_constraints
-    multi_strategy random_state n_jobs min_child_samples
+    multi_strategy random_state n_jobs
 """.split()  # noqa: SIM905
-DEFAULTS = {"learning_rate": 0.3, "multi_strategy": "one_output_per_tree"}
+DEFAULTS: dict[str, Any] = {"learning_rate": 0.3, "multi_strategy": "one_output_per_tree"}
 _IN_UNITS_OF_CURVATURE = {"reg_lambda": 1.0, "min_child_weight": 1.0}
 _GENERAL = """
     objective eval_metric base_score num_class disable_default_eval_metric verbosity device
@@ -90,10 +88,10 @@ def warn_about_unused(params: dict[str, Any], objective_keys: Any) -> set[str]:
 
 def for_fit(params: dict[str, Any], n_features: int, absolute: bool) -> dict[str, Any]:
     """Unless the curvature has `absolute` units, XGBoost's default penalties mean nothing."""
-    given = DEFAULTS | (_IN_UNITS_OF_CURVATURE if absolute else {})
+    given: dict[str, Any] = DEFAULTS | (_IN_UNITS_OF_CURVATURE if absolute else {})
     given |= {key: params[key] for key in SHARED if key in params}
     if given.get("tree_method") == "auto":
-        given["tree_method"] = PARAMETERS["tree_method"].default
+        given["tree_method"] = "hist"
     if given.get("n_jobs") in (0, -1):
         del given["n_jobs"]
     signs = given.get("monotone_constraints")

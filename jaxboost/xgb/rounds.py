@@ -16,6 +16,7 @@ from jaxboost.boosting.setup import count_outputs, set_up
 from jaxboost.config import read_params
 from jaxboost.kernels.forest import Forest, compact, concatenate
 from jaxboost.losses import Loss
+from jaxboost.losses.checks import count_columns
 from jaxboost.metrics import Metric
 from jaxboost.model.linear import no_trees
 from jaxboost.model.model import Model
@@ -47,7 +48,7 @@ def training_rows(matrix: DMatrix, rows: Rows, objective: Objective, **parts: An
     rows = labelled(matrix, rows, objective, **parts)
     factor = objective.settings.get("scale_pos_weight", 1)
     if factor != 1:
-        if rows.y.ndim > 1:
+        if np.ndim(rows.y) > 1:
             raise ValueError("scale_pos_weight needs one column of labels.")
         rows.weight = np.where(rows.y == 1, factor, 1) * (1 if rows.weight is None else rows.weight)
     if objective.section == "lambdarank_param" and matrix.weight is not None:
@@ -61,12 +62,13 @@ def empty_model(
     params: dict[str, Any], objective: Objective, dtrain: DMatrix, estimate: bool
 ) -> Model:
     """No trees yet. Without `estimate`, as for a callback, the default `base_score` is 0.5."""
-    rows, n_outputs = dtrain.rows(dtrain.schema), objective.loss.n_outputs
+    rows = dtrain.rows(dtrain.schema)
+    n_outputs: Any = objective.loss.n_outputs
     if estimate:
         rows = training_rows(dtrain, rows, objective)
         n_outputs = count_outputs(objective.loss, rows)
-    elif callable(n_outputs):
-        n_outputs = None if dtrain.label is None else n_outputs(dtrain.label)
+    elif not isinstance(n_outputs, int):
+        n_outputs = None if dtrain.label is None else count_columns(dtrain.label)
     if not len(rows):
         raise ValueError("dtrain has no rows. Training needs at least one.")
     if "base_score" in params or not estimate:
@@ -164,7 +166,8 @@ def _in_units_of_labels(
 
     Slopes of the labels' size then make the Newton step a fair start for the search.
     """
-    unit = np.abs(rows.y - np.median(rows.y, axis=0)).mean() or 1.0
+    y = np.asarray(rows.y)
+    unit = np.abs(y - np.median(y, axis=0)).mean() or 1.0
     factor, fn = as_real([unit]), loss.fn  # an array, so that a new unit does not recompile
     scaled = replace(
         loss,
@@ -192,7 +195,7 @@ def _start(
         )
     problem = with_xgboost_thresholds(setup.problem, rows)
     problem = replace(problem, group=None)  # XGBoost samples rows, even if they have groups
-    return Record(setup._replace(problem=problem), params)
+    return Record(replace(setup, problem=problem), params)
 
 
 def _extended(model: Model, record: Record, count: int) -> Model:

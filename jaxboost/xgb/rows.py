@@ -35,9 +35,9 @@ class Rows(Data):
 def read_matrix(data: Any, missing: float | None) -> tuple[Any, Schema]:
     if getattr(data, "ndim", 2) == 1 and not sparse.issparse(data):
         data = data.to_frame() if hasattr(data, "to_frame") else data[:, None]
-    X, schema = read_features(data, missing=missing)
+    found, schema = read_features(data, missing=missing)
     with np.errstate(over="ignore"):  # a copy, so later changes to `data` do not reach it
-        X = X.astype(np.float32) if sparse.issparse(X) else np.array(X, np.float32)
+        X: Any = found.astype(np.float32) if sparse.issparse(found) else np.array(found, np.float32)
     if np.isinf(X.data if sparse.issparse(X) else X).any():
         raise ValueError(
             "data holds inf, or a value too large for float32. Replace it, or pass missing=np.inf."

@@ -37,7 +37,7 @@ def train(
     Args:
         params: `params["objective"]` may be a JAX function `loss(pred, y)` of one row, or a `Loss`.
         obj: `obj(raw_scores, dtrain)` gives the gradient and the Hessian.
-        feval: The old name of `custom_metric(predictions, dmatrix)`, which gives a name and a value.
+        feval: The old name of `custom_metric(predictions, dmatrix)`, which gives (name, value).
         learning_rates: One for each round, or a function of the round and the number of rounds.
     """
     params, obj = _read_objective(params, obj)
@@ -49,7 +49,7 @@ def train(
     booster, history = _report(booster, scores, num_boost_round, callbacks)
     if evals_result is not None:
         evals_result.update(history)
-    return booster
+    return booster.reset()
 
 
 def cv(
@@ -83,7 +83,10 @@ def cv(
     schedule, template = _read_schedule(None, callbacks, num_boost_round), Booster(params)
     boosters, runs = [], []
     for pair in split_rows(dtrain, nfold, stratified, folds, seed, shuffle):
-        rows, held_out, own = *(dtrain.slice(part, allow_groups=True) for part in pair), dict(params)
+        rows, held_out, own = (
+            *(dtrain.slice(part, allow_groups=True) for part in pair),
+            dict(params),
+        )
         if fpreproc is not None:
             rows, held_out, own = fpreproc(rows, held_out, own)
         boosters.append(Booster(own, model_file=template))
@@ -128,7 +131,7 @@ def _name_sets(evals: Any) -> dict[str, DMatrix]:
 def _add_callbacks(
     given: Any, period: Any, show_stdv: bool, patience: int | None, maximize: bool | None
 ) -> list[Any]:
-    callbacks = list(given or ())
+    callbacks: list[Any] = [*(given or ())]
     if not all(hasattr(callback, "after_iteration") for callback in callbacks):
         raise TypeError("Each callback must be an xgb.callback.TrainingCallback.")
     if period:
