@@ -12,11 +12,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit
 from sklearn.base import clone
 from sklearn.feature_selection import SelectFromModel
-from sklearn.metrics import log_loss, mean_absolute_error
+from sklearn.metrics import mean_absolute_error
 from sklearn.model_selection import GridSearchCV
+from xgb_cases import LIBRARIES, SIZES, TARGETS, WEIGHT, X
 
 from jaxboost import xgb
-from tests.xgb_cases import LIBRARIES, SIZES, TARGETS, WEIGHT, X
 
 SMALL = {"max_depth": 3, "n_estimators": 5, "n_jobs": 1}
 FRAME = pd.DataFrame(X, columns=list("abcde"))
@@ -74,19 +74,21 @@ def test_rankers_match():
 
 
 @pytest.mark.parametrize(
-    "objective",
+    ("objective", "base_score"),
     [
-        lambda pred, y: jnp.logaddexp(0, pred) - y * pred,
-        lambda y, raw: (expit(raw) - y, expit(raw) * expit(-raw)),
+        (lambda pred, y: jnp.logaddexp(0, pred) - y * pred, 0.0),
+        (lambda y, raw: (expit(raw) - y, expit(raw) * expit(-raw)), 0.5),
     ],
     ids=["jax", "callback"],
 )
-def test_a_custom_loss_gives_probabilities_after_pickling(objective):
-    model = pickle.loads(pickle.dumps(xgb.XGBClassifier(objective, **SMALL).fit(X, LABELS)))
+def test_a_custom_loss_gives_probabilities_after_pickling(objective, base_score):
+    penalties = {"reg_lambda": 1, "min_child_weight": 1, "path_smooth": 0, "random_strength": 0}
+    model = xgb.XGBClassifier(objective, **SMALL, **penalties, base_score=base_score)
+    model = pickle.loads(pickle.dumps(model.fit(X, LABELS)))
     p = model.predict_proba(X)
     assert_allclose(p[:, 1], expit(model.predict(X, output_margin=True)), atol=1e-6)
     built_in = xgboost.XGBClassifier(**SMALL, base_score=0.5).fit(X, LABELS).predict_proba(X)
-    assert log_loss(LABELS, p) < 1.1 * log_loss(LABELS, built_in)
+    assert np.abs(p - built_in).mean() < 0.04
 
 
 def test_other_keywords_survive_cloning_and_a_search():

@@ -13,10 +13,10 @@ import xgboost
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.datasets import dump_svmlight_file
+from xgb_cases import LIBRARIES, SMALL, TARGETS, WEIGHT, X_NEW, X, matrices, run
 
 import jaxboost as jb
 from jaxboost import xgb
-from tests.xgb_cases import LIBRARIES, SMALL, TARGETS, WEIGHT, X_NEW, X, matrices, run
 
 Y = TARGETS["real"]
 LOGISTIC = {"objective": "binary:logistic"}
@@ -246,7 +246,7 @@ def test_what_a_booster_tells():
         {"strict_shape": True},
     ):
         assert_both_give(lambda lib, o=options: pairs[lib][0].predict(pairs[lib][1], **o))
-    assert_both_give(lambda lib: pairs[lib][0][1:4:2].predict(pairs[lib][1]))
+    assert_both_give(lambda lib: pairs[lib][0][1:5:2].predict(pairs[lib][1]))
     ours, theirs = (booster for booster, _ in pairs.values())
     for kind in "weight", "gain", "cover", "total_gain", "total_cover":
         scores = (booster.get_score(importance_type=kind) for booster in (ours, theirs))

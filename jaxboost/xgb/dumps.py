@@ -38,7 +38,8 @@ def _trees(model: Model) -> list[list[dict[str, Any]]]:
         node |= {"Feature": names[tree["split_indices"][i]], "Gain": tree["loss_changes"][i]}
         node |= {"Missing": left if tree["default_left"][i] else right}
         if not tree["split_type"][i]:
-            return node | {"Split": tree["split_conditions"][i], "Yes": left, "No": right}
+            split = tree["split_conditions"][i] or 0.0  # never -0.0
+            return node | {"Split": split, "Yes": left, "No": right}
         at = tree["categories_nodes"].index(i)
         codes = tree["categories"][tree["categories_segments"][at] :][
             : tree["categories_sizes"][at]

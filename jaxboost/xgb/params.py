@@ -15,12 +15,13 @@ ALIASES = {
     "seed": "random_state",
     "nthread": "n_jobs",
 }
-# These mean the same in `fit`, and have the same default unless one is given here.
+# These mean the same in `fit`, and have the same default unless one is given here. The last two
+# are not XGBoost's, and are off by default with Newton steps.
 SHARED = """
     learning_rate max_depth max_leaves max_bin grow_policy tree_method gamma min_child_weight
     max_delta_step subsample sampling_method colsample_bytree colsample_bylevel colsample_bynode
     reg_alpha reg_lambda num_parallel_tree monotone_constraints interaction_constraints
-    multi_strategy random_state n_jobs
+    multi_strategy random_state n_jobs path_smooth random_strength
 """.split()  # noqa: SIM905
 DEFAULTS: dict[str, Any] = {"learning_rate": 0.3, "multi_strategy": "one_output_per_tree"}
 _IN_UNITS_OF_CURVATURE = {"reg_lambda": 1.0, "min_child_weight": 1.0}
