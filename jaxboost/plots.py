@@ -121,7 +121,9 @@ def _describe_split(node: dict[str, Any], kind: str | None) -> str:
         return f"{name}\nis present"
     if kind == "date":
         return f"{name}\n≤ {np.datetime64(int(threshold // 1), 's')}".replace("T00:00:00", "")
-    return f"{name}\n≤ {threshold:.7g}{' s' * (kind == 'duration')}"
+    # XGBoost's thresholds lie just under a value that goes right, and rounding hides that.
+    shown = float(f"{threshold:.7g}") if abs(threshold) > 1e-44 else 0.0
+    return f"{name}\n{'<' if shown > threshold else '≤'} {shown:.7g}{' s' * (kind == 'duration')}"
 
 
 def _describe_leaf(node: dict[str, Any]) -> str:

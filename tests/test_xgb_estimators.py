@@ -114,3 +114,5 @@ def test_plots_show_the_models_importances_and_leaves():
     xgb.plot_tree(model.get_booster(), num_trees=2, ax=right)
     boxes = [text for text in right.texts if text.get_bbox_patch()]
     assert len(boxes) == model.get_booster().get_dump()[2].count("\n")
+    root = model.get_booster().trees_to_dataframe().query("Tree == 2").iloc[0]
+    assert f"{root.Feature}\n< {root.Split:g}" in [box.get_text() for box in boxes]
