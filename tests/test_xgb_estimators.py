@@ -14,9 +14,9 @@ from sklearn.base import clone
 from sklearn.feature_selection import SelectFromModel
 from sklearn.metrics import mean_absolute_error
 from sklearn.model_selection import GridSearchCV
-from xgb_cases import LIBRARIES, SIZES, TARGETS, WEIGHT, X
 
 from jaxboost import xgb
+from tests.xgb_cases import LIBRARIES, SIZES, TARGETS, WEIGHT, X
 
 SMALL = {"max_depth": 3, "n_estimators": 5, "n_jobs": 1}
 FRAME = pd.DataFrame(X, columns=list("abcde"))

@@ -5,9 +5,9 @@ import pytest
 import xgboost
 from numpy.testing import assert_allclose
 from sklearn.metrics import mean_pinball_loss
-from xgb_cases import LIBRARIES, NEW_TARGETS, SMALL, X_NEW, matrices, run
 
 from jaxboost import xgb
+from tests.xgb_cases import LIBRARIES, NEW_TARGETS, SMALL, X_NEW, matrices, run
 
 EXACT = [
     ("reg:squarederror", "real", {}),

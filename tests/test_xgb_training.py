@@ -13,10 +13,10 @@ import xgboost
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.datasets import dump_svmlight_file
-from xgb_cases import LIBRARIES, SMALL, TARGETS, WEIGHT, X_NEW, X, matrices, run
 
 import jaxboost as jb
 from jaxboost import xgb
+from tests.xgb_cases import LIBRARIES, SMALL, TARGETS, WEIGHT, X_NEW, X, matrices, run
 
 Y = TARGETS["real"]
 LOGISTIC = {"objective": "binary:logistic"}
