@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import numba.extending
 import numpy as np
 
 # Indexing with an unsigned number spares Numba's check for a negative one.
 U: Any = np.uint64
+# Callers leave out the first argument, which a type checker cannot know.
+intrinsic: Any = numba.extending.intrinsic
 
 _COMPILED = ("native.py", "kernels/*.py", "kernels/cpu/*.py", "data/bins.py", "data/matrix.py")
 
@@ -26,7 +29,7 @@ SOURCES = _digest_sources()
 
 
 def kernel(fn: Callable[..., Any]) -> Any:
-    """Compile a function for other kernels to call. It cannot allocate, so it counts no references."""
+    """Compile a function for other kernels. It cannot allocate, so it counts no references."""
     return numba.njit(
         _nrt=False, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
     )(fn)

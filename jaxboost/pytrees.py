@@ -4,6 +4,7 @@ from dataclasses import field
 from typing import Any
 
 import jax
+import jax.core
 import numpy as np
 
 

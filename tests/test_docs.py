@@ -40,3 +40,8 @@ def test_blocks_run_in_order(page):
         # Blank lines in front make a traceback point at the page's own line.
         source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
         exec(compile(source, str(page), "exec"), namespace)
+
+
+def test_the_page_of_parameters_is_current():
+    script = runpy.run_path(str(ROOT / "docs/write_parameters.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["text"]()

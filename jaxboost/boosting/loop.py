@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -104,6 +105,7 @@ def run_whole(
 def _run_whole(
     problem: Problem, state: State, rates: Float[Array, "rounds k"]
 ) -> tuple[State, Outcome]:
+    @partial(jax.checkpoint, prevent_cse=False, policy=_STORED)
     def advance(state: State, rate: Array) -> tuple[State, Outcome]:
         stopped = has_stopped(problem.stopping, state.round, state.best)
         after, outcome = boost_round(problem, state, jnp.where(stopped, 0, rate))
@@ -112,6 +114,5 @@ def _run_whole(
             values=jnp.where(stopped, jnp.nan, outcome.values)
         )
 
-    advance = jax.checkpoint(advance, prevent_cse=False, policy=_STORED)
     state, outcome = lax.scan(advance, state, rates)
     return state, outcome._replace(trees=unstack(outcome.trees))

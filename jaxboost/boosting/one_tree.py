@@ -53,7 +53,9 @@ def fit_tree(
         draw = lax.stop_gradient(draw)
         g, h, sampled = g * draw, h * draw, sampled & (draw > 0)
 
-    task = Task(bins, g, h, sampled, rules, problem.constraints.interactions, params, key)
+    task = Task(
+        bins, g, h, sampled, rules, jnp.asarray(problem.constraints.interactions), params, key
+    )
     shape, leaf = search(partial(grow, kernels), task)
     leaves = gather_leaves(problem, at, rules, output, leaf, draw, len(shape.left))
     value, poor = solve_leaves(problem, at, leaves, shape.outline, rate)

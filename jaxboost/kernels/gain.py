@@ -14,14 +14,15 @@ RARE_LEVEL = 5.0
 LEVEL_PRIOR = 20.0
 JITTER_SIZE = 1024
 
-_shared = register_jitable(_nrt=False, error_model="numpy", forceinline=True)
+_OPTIONS: Any = {"_nrt": False, "error_model": "numpy", "forceinline": True}
+_shared = register_jitable(**_OPTIONS)
 
 
 def select(condition: Any, yes: Any, no: Any) -> Any:
     return jnp.where(condition, yes, no)
 
 
-@overload(select, jit_options={"_nrt": False, "forceinline": True})
+@overload(select, jit_options=_OPTIONS)
 def _select_scalar(condition, yes, no):  # noqa: ANN001, ANN202 (Numba compares the signatures)
     return lambda condition, yes, no: yes if condition else no
 

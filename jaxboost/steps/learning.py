@@ -27,7 +27,8 @@ def read_loss_params(given: Any) -> Any:
         return jax.tree.map(as_real, given)
     except (TypeError, ValueError):
         raise ValueError(
-            f"loss_params must be a pytree of numbers and arrays, such as {{'scale': 1.0}}, not {given!r}."
+            f"loss_params must be a pytree of numbers and arrays, such as {{'scale': 1.0}}, "
+            f"not {given!r}."
         ) from None
 
 

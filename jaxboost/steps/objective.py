@@ -9,6 +9,7 @@ from jax import lax
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, Float
 
+from jaxboost.losses.loss import Scope
 from jaxboost.pytrees import static
 from jaxboost.steps.tracing import Traced
 
@@ -49,7 +50,7 @@ class Objective:
     weight: Any
     identity: Any
     params: Any
-    scope: str = static()
+    scope: Scope = static()
     whole_size: int | None = static()
     sample: Any = None
 

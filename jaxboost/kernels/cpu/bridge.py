@@ -18,11 +18,10 @@ import numba
 import numpy as np
 from llvmlite import binding, ir
 from numba import types
-from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
 from jaxboost.data.wide import Wide
-from jaxboost.native import SOURCES, read_only
+from jaxboost.native import SOURCES, intrinsic, read_only
 
 _TARGET = "jaxboost_task"
 _WORD = ir.IntType(64)
@@ -63,7 +62,9 @@ def run(task: Any, threads: Any, reads: tuple, updates: tuple = (), writes: tupl
     with _COMPILING:
         _register_handler()
         key, _ = _compile(task, tuple(signature), n_reads)
-    header = np.array([key, 0], np.int64).view(np.int32) + np.int32([0, 0, 1, 0]) * threads
+    header = (
+        np.array([key, 0], np.int64).view(np.int32) + np.array([0, 0, 1, 0], np.int32) * threads
+    )
     shapes, structure = jax.tree.flatten(results)
     call = jax.ffi.ffi_call(
         _TARGET,
@@ -177,7 +178,7 @@ def _call(_: Any, address: Any, frame: Any, thread: Any, threads: Any) -> Any:
 
 @numba.njit(parallel=True, no_cpython_wrapper=True)
 def _fan_out(address: int, frame: int, threads: int) -> None:
-    for thread in numba.prange(threads):  # ty: ignore[not-iterable]
+    for thread in numba.prange(threads):
         _call(address, frame, thread, threads)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from jaxboost.data.bins import Cells, Layout
 from jaxboost.kernels.cpu.bridge import empty, run
 from jaxboost.native import U, kernel, share
+from jaxboost.pytrees import is_traced
 
 _BLOCK = 512
 _ROWS_PER_CODE = 32  # a joint histogram pays only if it has far fewer cells than there are rows
@@ -35,7 +36,7 @@ def index_columns(layout: Layout, cells: Cells, threads: int) -> Columns:
     n_features, (_, n_rows) = len(layout.n_values), cells.by_feature.shape
     room, start = len(layout.edges.words), layout.start
     column, stride = np.arange(n_features, dtype=np.int32), np.ones(n_features, np.int32)
-    if n_rows and not isinstance(start, jax.core.Tracer):
+    if n_rows and not is_traced(start):
         limit = min(256, n_rows // _ROWS_PER_CODE)
         column, stride, start = _share_columns(np.diff(start), limit)
         room = max(room, -(-int(start[-1]) // 1024) * 1024)

@@ -208,7 +208,7 @@ def _flush(
 def complete(
     work: Work, node: int, source: int, partial: Any, partial_node: Any, begin: int, end: int
 ) -> None:
-    """Finish words `begin` to `end` of a node's histogram. A built sibling must be finished first."""
+    """Finish words `begin` to `end` of a node's histogram, after those of a built sibling."""
     histogram = work.pool[work.nodes[node, SLOT], begin:end]
     if source == SUBTRACTED:
         sibling = work.pool[work.nodes[node + 1 if node % 2 else node - 1, SLOT], begin:end]

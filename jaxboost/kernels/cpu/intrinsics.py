@@ -5,7 +5,8 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+
+from jaxboost.native import intrinsic
 
 GROUP = 8  # the most columns in one pass: their histograms must share the first-level cache
 LOOKAHEAD = 32  # rows; an array of row numbers must have this many more after its last

@@ -86,7 +86,7 @@ def separate(
     work: Work,
     n_left: Any,
 ) -> None:
-    """Copy each piece to `spare`: the left rows up from its start, the right ones down from its end."""
+    """Copy each piece to `spare`: left rows up from its start, right ones down from its end."""
     total, passed = _rows_to_route(work.nodes, node, left), 0
     for i in range(len(node)):
         if not left[i]:

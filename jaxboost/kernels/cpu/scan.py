@@ -208,7 +208,7 @@ def _effect(cells: Any, level: int, k: int, node: Node, rules: Rules) -> tuple[f
 
 @kernel
 def _order_levels(cells: Any, bins: Any, node: Node, rules: Rules, scratch: Scratch) -> int:
-    """Pool rare levels with missing values. List the rest, sorted by the output they best explain."""
+    """Pool rare levels with missing values. List the rest, by the output they best explain."""
     n_lanes, n_outputs, m = len(node.total), len(rules.l2), 0
     for level in bins:
         cell, rows = cells[level * n_lanes :], 0.0

@@ -6,7 +6,7 @@ from jaxboost.native import U, kernel, share
 
 
 def count_blocks(n_rows: int, n_nodes: int) -> int:
-    """Each block of rows has its own sums, so they are few enough to take less room than the rows."""
+    """Each block of rows has its own sums. Together they take less room than the rows."""
     return max(1, min(128, n_rows // max(4096, 8 * n_nodes)))
 
 

@@ -103,10 +103,10 @@ def word_offset(word: int, length: int) -> int:
 
 
 @inline
-def add_word(cells: Any, cell: int, word: int, value: int, narrow: bool) -> None:
+def add_word(cells: Any, cell: int, word: int, value: Any, narrow: bool) -> None:
     """Add the one or two lanes in a word to the cell that begins at `cell`."""
     if narrow:
-        low = np.int64(np.int32(value))
+        low: Any = np.int64(np.int32(value))
         cells[U(cell + 2 * word)] += low
         cells[U(cell + 2 * word + 1)] += (value - low) >> 32
     else:
@@ -114,7 +114,7 @@ def add_word(cells: Any, cell: int, word: int, value: int, narrow: bool) -> None
 
 
 @inline
-def _largest_word(words: Any, step: int) -> int:
+def _largest_word(words: Any, step: int) -> Any:
     """Without their signs, floats sort as their top words do, and integer maxima vectorise."""
     top = np.int32(0)
     for i in range(len(words) // step):
@@ -152,7 +152,7 @@ def choose_units(
     packed: Packed,
     work: Work,
 ) -> None:
-    """Choose narrow rows unless they would round over 1% of the values coarsely; set up the root."""
+    """Choose narrow rows unless over 1% of the values would round coarsely. Set up the root."""
     n_outputs, n = g.shape
     coarse = present = 0
     for lane in range(2 * n_outputs):
@@ -195,7 +195,7 @@ def _pack_lanes(
     low_scale, high_scale, low_total, high_total = 1 / units[0], 1 / units[1], 0, 0
     for i in range(len(low)):
         a = np.int64(np.rint(low[U(i)] * low_scale))
-        b = np.int64(np.rint(high[U(i)] * high_scale))
+        b: Any = np.int64(np.rint(high[U(i)] * high_scale))
         low_total, high_total = low_total + a, high_total + b
         if narrow:
             out[U(i * width)] = a + (b << 32)
