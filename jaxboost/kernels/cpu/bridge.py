@@ -192,7 +192,7 @@ def _handle(frame: int) -> int:
         metadata[_METADATA_TRAITS] = 0
         return 0
     header = _words(_words(_words(fields[_FRAME_OPERANDS])[0])[_BUFFER_DATA])
-    table, slot, threads = _table(), header[0] % _SLOTS, np.int64(np.int32(header[1]))
+    table, slot, threads = _table(), header[0] % _SLOTS, header[1] << 32 >> 32
     while table[2 * slot] != header[0]:
         slot = (slot + 1) % _SLOTS
     address = table[2 * slot + 1]
