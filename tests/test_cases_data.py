@@ -240,17 +240,16 @@ def test_d9_fits_in_threads_equal_fits_alone():
         assert_same_trees(model, threaded_fit(seed))
 
 
-def test_d9_threads_share_the_workqueue_layer():
+def test_d9_more_jobs_than_workers():
     code = """
-    import sys, numba
+    import sys, threading
     sys.path.insert(0, sys.argv[1])
     from tests.test_cases_data import test_d9_fits_in_threads_equal_fits_alone as check
     check()
-    print(numba.threading_layer())
+    print(sum(thread.name == "jaxboost" for thread in threading.enumerate()))
     """
     root = os.path.dirname(os.path.dirname(__file__))
-    layer = run_python(code, root, NUMBA_THREADING_LAYER="workqueue", NUMBA_NUM_THREADS="2")
-    assert layer.strip() == "workqueue"
+    assert run_python(code, root, NUMBA_NUM_THREADS="1").strip() == "0"
 
 
 def test_d9_fits_under_joblib_equal_fits_alone():

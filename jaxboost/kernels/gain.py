@@ -52,6 +52,12 @@ def leaf_score(g: Any, h: Any, l1: Any, l2: Any, low: Any, high: Any) -> Any:
 
 
 @_shared
+def free_score(g: Any, h: Any, l2: Any) -> Any:
+    """What `leaf_score` comes to with no L1 penalty and no bounds, in a third of the time."""
+    return ratio(g * g, h + l2)
+
+
+@_shared
 def split_score(left: Any, right: Any, terms: Any, direction: Any) -> Any:
     """Both children's scores for one output, or -inf if they run against a monotone direction.
 

@@ -82,11 +82,13 @@ class Sizes(NamedTuple):
         nodes: Room for nodes.
         width: The most nodes in one call.
         count_rows: Whether histograms count rows too.
+        precise: Whether near ties should fall as they do in XGBoost, at some cost in time.
     """
 
     nodes: int
     width: int
     count_rows: bool
+    precise: bool
 
 
 class Kernels(Protocol):

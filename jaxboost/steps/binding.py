@@ -23,6 +23,7 @@ from jaxboost.steps.objective import Batch, Objective
 from jaxboost.steps.tracing import Traced, depends_on_first_argument, trace
 
 _SAMPLE_ROWS = 8192
+_FREE_PADDING = 16_384
 _VECTOR_CURES = {
     "row": "It sees one row: sum over outputs with .sum(), and give jb.Loss(fn, n_outputs=K) if "
     "pred should be a vector.",
@@ -171,9 +172,17 @@ def _with_hessian(fn: Traced, pred: Any, inputs: Any, params: Any) -> Traced | N
 
 
 def size_classes(group: Any) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For groups within a factor of two in size: their rows, padded with the last, and the mask."""
+    """For groups of like size: their rows, padded with the last, and the mask.
+
+    Sizes in a class are within a factor of two. But each class compiles the loss again, so small
+    groups share one as far as that takes little padding.
+    """
     order, sizes = np.argsort(group, kind="stable").astype(np.int32), np.bincount(group)
     starts, classes = np.cumsum(sizes) - sizes, np.ceil(np.log2(np.maximum(sizes, 4)))
+    for shared in range(7, 2, -1):
+        if np.sum(classes <= shared) << shared <= 2 * len(group) + _FREE_PADDING:
+            classes = np.maximum(classes, shared)
+            break
     batches = []
     for size_class in np.unique(classes):
         size, start = sizes[classes == size_class, None], starts[classes == size_class, None]

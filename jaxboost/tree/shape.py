@@ -69,7 +69,9 @@ def tree_sizes(params: Params, bins: Bins, n_outputs: int) -> Sizes:
     leaves = min(2 ** min(params.max_depth or 31, 31), params.max_leaves or 2**31, bins.n_rows)
     pairs = min(_WINDOW, leaves // 2, _WINDOW_CELLS // (bins.n_bins * n_outputs)) // 2
     width = 2 if leaf_wise(params) else 2 * max(1, pairs)
-    return Sizes(2 * leaves - 1, width, count_rows=params.min_child_samples is not None)
+    return Sizes(
+        2 * leaves - 1, width, params.min_child_samples is not None, params.step == "newton"
+    )
 
 
 def parts_only_missing(splits: Splits, layout: Layout) -> Bool[Array, " nodes"]:

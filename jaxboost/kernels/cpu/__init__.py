@@ -18,10 +18,9 @@ from jaxboost.kernels.interface import Rules, Sizes, Splits, Window
 
 _ROWS_PER_THREAD = 4096
 _BINS_PER_THREAD = 1024
-_WORTH_WAKING = 16_384  # rows to route or bins to scan; less takes no longer than waking a thread
-_NARROW_FROM = (
-    1 << 16
-)  # rows times lanes; below it, narrow rows save too little to be worth rounding
+_WORTH_SHARING = 8192  # rows to route or bins to scan
+# Rows times lanes. Below these, narrow rows save too little to be worth rounding.
+_NARROW_FROM, _NARROW_FROM_IF_PRECISE = 1 << 14, 1 << 17
 
 
 class _State(NamedTuple):
@@ -56,8 +55,9 @@ class CpuKernels:
         threads, n_lanes = self._threads_for(bins.n_rows), workspace.count_lanes(len(g), sizes)
         tallies = empty((threads, n_lanes), np.int32), empty((threads,), np.int32)
         peaks, counts = run(workspace.measure, threads, (g, h, sampled), writes=tallies)
-        flushes_are_cheap = 4 * _few_rows(bins) < workspace.NARROW_ROWS
-        may_narrow = np.bool_(flushes_are_cheap and bins.n_rows * n_lanes >= _NARROW_FROM)
+        flushes_are_cheap = 8 * _few_rows(bins) < workspace.NARROW_ROWS
+        least = _NARROW_FROM_IF_PRECISE if sizes.precise else _NARROW_FROM
+        may_narrow = np.bool_(flushes_are_cheap and bins.n_rows * n_lanes >= least)
         scratch = workspace.describe(bins, n_lanes, sizes)
         scratch = run(workspace.choose_units, 1, (g, h, peaks, counts, may_narrow), writes=scratch)
         totals = empty((threads, n_lanes), "int64")
@@ -78,10 +78,10 @@ class CpuKernels:
         )
 
         threads, pooled = self._threads_for(bins.n_rows * n_lanes), len(scratch.pool.words) > 0
-        cells = _rows_in(scratch, window.first + np.arange(width), source == histograms.BUILT) * (
-            bins.n_bins / few_rows
-        )
-        busy = jnp.where(cells * n_lanes > _WORTH_WAKING * 6, threads, 1).astype(np.int32)
+        cells = _rows_in(
+            scratch, window.first + np.arange(width), source == histograms.BUILT
+        ) * _cells_per_row(bins)
+        busy = jnp.where(cells * n_lanes > _WORTH_SHARING * 6, threads, 1).astype(np.int32)
         copies = (
             empty(
                 (threads, pooled * bins.index.room.shape[1] * workspace.padded_words(n_lanes)),
@@ -98,7 +98,7 @@ class CpuKernels:
         room = search.describe_search(bins, n_lanes, width, threads)
         reads = (*table, window, rules, source, *partial)
         busy = jnp.where(
-            window.size > _WORTH_WAKING // (bins.n_bins * n_outputs), threads, -threads
+            window.size > _WORTH_SHARING // (bins.n_bins * n_outputs), threads, -threads
         ).astype(np.int32)
         scratch, _, found = run(search.search, busy, reads, (scratch,), room)
 
@@ -129,7 +129,7 @@ class CpuKernels:
             (bins.layout, bins.cells, node, left, splits),
             empty((threads, len(node)), np.int32),
         )
-        busy = jnp.where(_rows_in(work.work, node, left > 0) > _WORTH_WAKING, threads, 1).astype(
+        busy = jnp.where(_rows_in(work.work, node, left > 0) > _WORTH_SHARING, threads, 1).astype(
             np.int32
         )
         scratch, n_left = run(routing.separate, busy, reads, (work.work,), (n_left,))
@@ -169,10 +169,13 @@ class CpuKernels:
         return run(traversal.walk_task, threads, (forest, matrix), writes=writes)
 
 
+def _cells_per_row(bins: Bins) -> float:
+    return len(bins.cells.entries) / bins.n_rows if bins.sparse else bins.n_features
+
+
 def _few_rows(bins: Bins) -> np.float32:
     """Up to this many rows, listing a node's occupied bins is cheaper than a whole histogram."""
-    per_row = len(bins.cells.entries) / bins.n_rows if bins.sparse else bins.n_features
-    return np.float32(bins.n_bins / per_row)
+    return np.float32(bins.n_bins / _cells_per_row(bins) / 2)
 
 
 def _rows_in(

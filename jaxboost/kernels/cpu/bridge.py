@@ -1,12 +1,10 @@
 """Running Numba tasks on XLA's own buffers, from inside a compiled program.
 
-This is the only file that knows XLA's call frame (`xla/ffi/api/c_api.h`, shipped in jaxlib) and
-Numba's threading layer. One handler serves every task: its first operand holds the task's key
-and thread count. No Python runs in a call, and no address is compiled in, so JAX's persistent
-compilation cache works.
+This is the only file that knows XLA's call frame (`xla/ffi/api/c_api.h`, shipped in jaxlib).
+One handler serves every task: its first operand holds the task's key and thread count. No Python
+runs in a call, and no address is compiled in, so JAX's persistent compilation cache works.
 """
 
-import ctypes
 import functools
 import hashlib
 import threading
@@ -21,14 +19,15 @@ from numba import types
 from numba.np.arrayobj import populate_array
 
 from jaxboost.data.wide import Wide
+from jaxboost.kernels.cpu.threads import run_parts, start_workers
 from jaxboost.native import SOURCES, intrinsic, read_only
 
 _TARGET = "jaxboost_task"
 _WORD = ir.IntType(64)
 
-# A hash table from a task's key to its address.
+# A hash table from a task's key to its address. One more row has that of the workers' board.
 _SLOTS = 4096
-_TABLE, _TABLE_SYMBOL = np.zeros((_SLOTS, 2), np.int64), "jaxboost_tasks"
+_TABLE, _TABLE_SYMBOL = np.zeros((_SLOTS + 1, 2), np.int64), "jaxboost_tasks"
 _COMPILING = threading.Lock()
 
 # Positions, in 8-byte words, of the fields that are read.
@@ -36,9 +35,6 @@ _FRAME_EXTENSION, _FRAME_API, _FRAME_OPERANDS, _FRAME_RESULTS = 1, 2, 9, 14
 _BUFFER_DATA, _BUFFER_SHAPE = 3, 5
 _EXTENSION_TYPE, _EXTENSION_METADATA, _METADATA_TYPE = 1, 3, 1
 _API_VERSION, _METADATA_VERSION_SIZE, _METADATA_VERSION, _METADATA_TRAITS = 4, 1, 3, 4
-
-_get_threads = types.ExternalFunction("get_num_threads", types.intc())
-_set_threads = types.ExternalFunction("set_num_threads", types.void(types.intc))
 
 
 def empty(shape: tuple[int, ...], dtype: Any) -> Any:
@@ -167,21 +163,6 @@ def _words(_: Any, address: Any) -> Any:
     return types.CPointer(types.int64)(types.int64), emit
 
 
-@intrinsic
-def _call(_: Any, address: Any, frame: Any, thread: Any, threads: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [_WORD] * 3)
-        builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
-
-    return types.void(*[types.int64] * 4), emit
-
-
-@numba.njit(parallel=True, no_cpython_wrapper=True)
-def _fan_out(address: int, frame: int, threads: int) -> None:
-    for thread in numba.prange(threads):
-        _call(address, frame, thread, threads)
-
-
 def _handle(frame: int) -> int:
     fields = _words(frame)
     extension = fields[_FRAME_EXTENSION]
@@ -196,14 +177,7 @@ def _handle(frame: int) -> int:
     while table[2 * slot] != header[0]:
         slot = (slot + 1) % _SLOTS
     address = table[2 * slot + 1]
-    if threads == 1 or threads < 0:
-        for thread in range(abs(threads)):
-            _call(address, frame, thread, abs(threads))
-    else:
-        before = _get_threads()
-        _set_threads(min(threads, before))
-        _fan_out(address, frame, threads)
-        _set_threads(before)
+    run_parts(table[2 * _SLOTS], address, frame, threads)
     return 0
 
 
@@ -213,17 +187,9 @@ _handle.__qualname__ += f"_{SOURCES}"
 @functools.cache
 def _register_handler() -> Any:
     """Returns what must stay alive for as long as XLA may call the handler."""
-    numba.get_num_threads()  # loads the threading layer, whose symbols the handler needs
+    board = start_workers()
+    _TABLE[_SLOTS] = board.ctypes.data
     binding.add_symbol(_TABLE_SYMBOL, _TABLE.ctypes.data)
-    compiled = numba.cfunc("int64(int64)", cache=True)(_handle)
-    handler = compiled.ctypes
-    if numba.threading_layer() == "workqueue":  # it aborts the process if two threads enter it
-        lock = threading.Lock()
-
-        @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
-        def handler(frame: int) -> int:
-            with lock:
-                return compiled.ctypes(frame)
-
-    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler), platform="cpu")
-    return compiled, handler
+    handler = numba.cfunc("int64(int64)", cache=True)(_handle)
+    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler.ctypes), platform="cpu")
+    return handler, board

@@ -186,7 +186,10 @@ def _flush(
             codes = words[columns.start[columns.column[feature]] * width :]
             target, stride = histogram[layout.start[feature] * n_lanes :], columns.stride[feature]
             n_bins = layout.start[feature + 1] - layout.start[feature]
-            if stride == 1 and width == 1:  # as constants, these let the commonest case vectorise
+            if stride == 1 and n_lanes == 2 and not narrow:  # the words lie as the lanes do
+                for i in range(2 * n_bins * (word == 0)):
+                    target[U(i)] += codes[U(i)]
+            elif stride == 1 and width == 1:  # as constants, these let the loop vectorise
                 for b in range(n_bins):
                     add_word(target, 2 * b, 0, codes[U(b)], True)
             elif stride == 1:

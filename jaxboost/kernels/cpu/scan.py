@@ -4,7 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxboost.kernels.gain import RARE_LEVEL, jitter_place, level_effect, ratio, split_score
+from jaxboost.kernels.gain import (
+    RARE_LEVEL,
+    free_score,
+    jitter_place,
+    level_effect,
+    ratio,
+    split_score,
+)
 from jaxboost.kernels.interface import Rules
 from jaxboost.native import U, inline, kernel
 
@@ -86,11 +93,11 @@ def scan_feature(
         bins = scratch.bins[2, : _order_levels(cells, bins, node, rules, scratch)]
         handicap = rules.level_cost * max(0, len(bins) - 2)
     for lane in range(0, n_lanes, 2):
-        even, odd, even_sum, odd_sum = scratch.prefix[lane], scratch.prefix[lane + 1], 0, 0
-        for j in range(len(bins)):
-            cell = bins[U(j)] * n_lanes + lane
-            even_sum, odd_sum = even_sum + cells[U(cell)], odd_sum + cells[U(cell + 1)]
-            even[U(j)], odd[U(j)] = even_sum, odd_sum
+        even, odd = scratch.prefix[lane], scratch.prefix[lane + 1]
+        if n_lanes == 2 and not categorical and len(bins) == n_values:  # as constants, for speed
+            _running_sums(cells, bins, True, 2, even, odd)
+        else:
+            _running_sums(cells[lane:], bins, False, n_lanes, even, odd)
 
     any_missing = not _is_empty(missing, 0, n_lanes)
     for missing_left in range(1 + any_missing):
@@ -120,6 +127,17 @@ def scan_feature(
         if categorical:
             for level in bins[winner + 1 :] if side else bins[: winner + 1]:
                 best.levels[level >> 5] |= 1 << (level & 31)
+
+
+@inline
+def _running_sums(
+    cells: Any, bins: Any, every_bin: bool, n_lanes: int, even: Any, odd: Any
+) -> None:
+    even_sum = odd_sum = 0
+    for j in range(len(bins)):
+        cell = (j if every_bin else bins[U(j)]) * n_lanes
+        even_sum, odd_sum = even_sum + cells[U(cell)], odd_sum + cells[U(cell + 1)]
+        even[U(j)], odd[U(j)] = even_sum, odd_sum
 
 
 @inline
@@ -165,7 +183,14 @@ def _score_cuts(
         g, g_total, g_unit = scratch.prefix[k], node.total[k], node.unit[k]
         h, h_total, h_unit = scratch.prefix[c], node.total[c], node.unit[c]
         g_extra, h_extra = missing_left * scratch.missing[k], missing_left * scratch.missing[c]
-        limits = terms(rules, node, k)
+        l1, l2, low, high = limits = terms(rules, node, k)
+        if l1 == 0 and direction == 0 and low == -np.inf and high == np.inf:
+            for j in range(len(scores)):
+                g_left, h_left = g[U(j)] + g_extra, h[U(j)] + h_extra
+                g_right, h_right = g_total - g_left, h_total - h_left
+                score = free_score(g_left * g_unit, h_left * h_unit, l2)
+                scores[U(j)] += score + free_score(g_right * g_unit, h_right * h_unit, l2)
+            continue
         for j in range(len(scores)):
             g_left, h_left = g[U(j)] + g_extra, h[U(j)] + h_extra
             left = g_left * g_unit, h_left * h_unit
