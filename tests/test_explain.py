@@ -12,13 +12,13 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from scipy import sparse
-from test_json_model import CASES, SIGNAL, TABLE, X, document, fit, matrix, trained
 
 from jaxboost.data.schema import Schema
 from jaxboost.data.wide import Wide
 from jaxboost.kernels.forest import Forest, Nodes
 from jaxboost.model.importances import KINDS
 from jaxboost.xgb.json_model import from_json
+from tests.test_json_model import CASES, SIGNAL, TABLE, X, document, fit, matrix, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*`booster=.*` is deprecated")
 

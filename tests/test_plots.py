@@ -10,10 +10,10 @@ import pytest
 from matplotlib import pyplot
 from matplotlib.figure import Figure
 from scipy.special import expit, softmax
-from test_json_model import AMOUNT, TABLE, document, fit
 
 import jaxboost as jb
 from jaxboost.xgb.json_model import from_json
+from tests.test_json_model import AMOUNT, TABLE, document, fit
 
 matplotlib.use("agg")
 FORMULA = r"$\nonsense_{ $"  # fails to draw if it is taken for mathematics

@@ -81,7 +81,19 @@ def _assign_sparse(
     end: int,
     entries: Any,
 ) -> None:
-    for i in range(begin, end):
-        first = start[columns[i]]
-        _bisect(edges[first:][: n_values[columns[i]]], values[i : i + 1], entries[i : i + 1])
-        entries[i] += first
+    """As `_bisect`, but each entry of a block searches its own feature's edges."""
+    sizes = np.empty(_BLOCK, np.int64)
+    for first in range(begin, end, _BLOCK):
+        block, widest = range(first, min(first + _BLOCK, end)), 1
+        for i in block:
+            entries[i], sizes[i - first] = start[columns[i]], n_values[columns[i]]
+            widest = max(widest, sizes[i - first])
+        while widest > 1:
+            widest -= widest >> 1
+            for i in block:
+                half = sizes[U(i - first)] >> 1
+                sizes[U(i - first)] -= half
+                entries[U(i)] += half * (edges[U(entries[U(i)] + half - (half > 0))] < values[U(i)])
+        for i in block:
+            if values[i] != values[i]:
+                entries[i] = start[columns[i]] + n_values[columns[i]]

@@ -1,4 +1,4 @@
-"""The two operations that Numba cannot express: vector adds with prefetching, and finding a bit."""
+"""What Numba cannot express: vector adds, prefetching, and finding a bit."""
 
 from typing import Any
 
@@ -27,6 +27,17 @@ def _prefetch(builder: Any, pointer: Any) -> None:
     kind = ir.FunctionType(ir.VoidType(), [byte, _I32, _I32, _I32])
     fn = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     builder.call(fn, [builder.bitcast(pointer, byte), _I32(0), _I32(3), _I32(1)])
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start loading `array[index]`. An index out of range does no harm."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        data = context.make_array(signature.args[0])(context, builder, args[0]).data
+        _prefetch(builder, builder.gep(data, [args[1]]))
+
+    return types.void(array, types.int64), emit
 
 
 @intrinsic

@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxboost.data.bins import Cells, Layout
 from jaxboost.kernels.cpu.columns import Columns
-from jaxboost.kernels.cpu.intrinsics import lowest_bit
+from jaxboost.kernels.cpu.intrinsics import lowest_bit, prefetch
 from jaxboost.kernels.cpu.routing import first_at_least
 from jaxboost.kernels.cpu.workspace import Packed, add_word, word_layout, word_offset
 from jaxboost.native import U, inline, kernel
@@ -67,10 +67,14 @@ def list_sparse(
     n, n_lanes, narrow = len(table.row_start) - 1, len(packed.unit), packed.narrow[0]
     for row in rows:
         entries = table.entries[table.row_start[row] : table.row_start[row + 1]]
-        for b in entries[first_at_least(entries, begin) :]:
-            if b >= end:
-                break
-            _add_row(cells, occupied, b - begin, packed.words, row, n, n_lanes, narrow)
+        entries = entries[first_at_least(entries, begin) : first_at_least(entries, end)]
+        for b in entries:  # nearly every cell misses the cache, so let the misses overlap
+            prefetch(cells, (b - begin) * n_lanes)
+        for b in entries:
+            if n_lanes == 2:
+                _add_row(cells, occupied, b - begin, packed.words, row, n, 2, narrow)
+            else:
+                _add_row(cells, occupied, b - begin, packed.words, row, n, n_lanes, narrow)
 
 
 @inline

@@ -77,6 +77,38 @@ def _step(forest: Forest, matrix: Matrix, root: int, first: int, at: Any, plain:
     return moving
 
 
+@inline
+def _first_levels(forest: Forest, tree: int, X: Any, at: Any) -> bool:
+    """`_step` through the levels that a tree of this size must have, for rows with no NaN.
+
+    It is the same test with less to load, and most trees end here.
+    """
+    root, nodes = forest.root[tree], forest.nodes
+    left, feature, threshold = nodes.left[root:], nodes.feature[root:], nodes.threshold[root:]
+    size = forest.size[tree]
+    for i in range(len(at) if size > 1 else 0):
+        at[U(i)] = left[0] + (X[U(i), U(feature[0])] > threshold[0])
+    while size > 3:
+        size >>= 1
+        for i in range(len(at)):
+            node = np.uint32(at[U(i)])
+            child = left[node] + (X[U(i), np.uint32(feature[node])] > threshold[node])
+            at[U(i)] = max(child * (left[node] != 0), node)
+    inner = 0
+    for i in range(len(at)):
+        inner |= left[np.uint32(at[U(i)])]
+    return inner != 0
+
+
+@inline
+def _has_nan(X: Any) -> bool:
+    found = False
+    for i in range(X.shape[0]):
+        for j in range(X.shape[1]):
+            found |= X[U(i), U(j)] != X[U(i), U(j)]
+    return found
+
+
 @entry
 def walk(
     forest: Forest, matrix: Matrix, n_trees: int, begin: int, end: int, scores: Any, leaves: Any
@@ -88,15 +120,16 @@ def walk(
     for first in range(begin, end, _BLOCK):
         at = block[: min(_BLOCK, end - first)]
         totals[: len(at)] = 0.0
+        X = matrix.values[first : first + len(at)]
+        complete = plain and X.shape[1] <= 4 * n_trees and not _has_nan(X)  # if looking is worth it
         for tree in range(n_trees):
             root, output = forest.root[tree], forest.output[tree]
             at[:] = 0
-            if plain:  # as a constant, this drops the other cases from the loop
-                while _step(forest, matrix, root, first, at, True):
-                    pass
-            else:
-                while _step(forest, matrix, root, first, at, False):
-                    pass
+            moving = not complete or _first_levels(forest, tree, X, at)
+            while moving and plain:  # as a constant, this drops the other cases from the loop
+                moving = _step(forest, matrix, root, first, at, True)
+            while moving:
+                moving = _step(forest, matrix, root, first, at, False)
             for i in range(len(at) if len(leaves) else 0):
                 leaves[U(tree), U(first + i)] = at[U(i)]
             for k in range(width if len(scores) else 0):
