@@ -70,6 +70,11 @@ def test_constraints_can_be_text():
     assert_both_give(lambda library: fitted(library, params | {"eta": "0.2"}))
 
 
+def test_empty_text_leaves_a_parameter_unset():
+    pasted = {"interaction_constraints": "", "monotone_constraints": "()"}  # as XGBoost prints
+    assert run(xgb, pasted)[1] == run(xgb, {})[1]
+
+
 def test_a_margin_replaces_the_base_score():
     def compute(library):
         dtrain = library.DMatrix(X, Y, base_margin=WEIGHT)
@@ -126,6 +131,17 @@ def test_levels_are_matched_by_value_here_and_in_xgboost():
     assert_allclose(theirs.inplace_predict(part), expected, atol=1e-5)
     with pytest.raises(ValueError, match="feature_names mismatch"):
         booster.predict(xgb.DMatrix(frame[["colour", "a"]]))
+
+    unseen, missing = (frame[:1].assign(colour=value) for value in ("z", np.nan))
+    assert_array_equal(booster.inplace_predict(unseen), booster.inplace_predict(missing))
+    codes = frame.assign(colour=frame.colour.cat.codes)
+    marked = xgb.DMatrix(codes.to_numpy(), feature_names=frame.columns, feature_types=["q", "c"])
+    assert_array_equal(booster.predict(marked), booster.inplace_predict(frame))
+
+    numbered = codes.assign(colour=codes.colour + 1)
+    booster = xgb.train(SMALL, xgb.DMatrix(numbered.astype({"colour": "category"}), Y), 5)
+    with pytest.raises(ValueError, match="was categorical in training"):
+        booster.inplace_predict(numbered)
 
 
 def logistic_derivatives(raw, dtrain):

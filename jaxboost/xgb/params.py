@@ -55,7 +55,7 @@ def read(params: Any) -> dict[str, Any]:
     """A dict or a list of pairs, with one name for each parameter and text parsed."""
     found: dict[str, Any] = {}
     for key, value in params.items() if isinstance(params, Mapping) else params or ():
-        if value is None:
+        if value is None or (isinstance(value, str) and not value):
             continue
         if key == "eval_metric":
             metrics = list(value) if isinstance(value, list | tuple) else [value]

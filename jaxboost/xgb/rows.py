@@ -69,19 +69,31 @@ def align(X: Any, own: Schema, model: Schema) -> Any:
         )
     known_levels, original = model.levels or [None] * model.n_features, X
     for j, (levels, known) in enumerate(zip(own.levels or (), known_levels, strict=False)):
-        if levels is None or levels == known or sparse.issparse(X):
+        if levels == known or sparse.issparse(X) or _are_codes(levels, known, own.names):
             continue
-        if known is None and levels == tuple(range(len(levels))):
-            continue  # a file does not list the codes of an array
+        if np.isnan(X[:, j]).all():
+            continue
         if known is None:
             raise ValueError(f"Column {j} is categorical, but held numbers in training.")
+        if levels is None or (known and isinstance(levels[0], str) != isinstance(known[0], str)):
+            raise ValueError(
+                f"Column {j} was categorical in training, with levels such as {list(known[:3])}. "
+                "Give it the same type, as with astype('category')."
+            )
         code = {level: i for i, level in enumerate(known)}
-        if not all(isinstance(level, int) for level in levels) and not code.keys() & set(levels):
-            raise ValueError(f"Column {j} has none of the levels that it had in training.")
         lookup = np.array([*(code.get(level, np.nan) for level in levels), np.nan], np.float32)
         X = X.copy() if X is original else X
         X[:, j] = lookup[np.nan_to_num(X[:, j], nan=-1).astype(int)]
     return X
+
+
+def _are_codes(levels: Any, known: Any, names: Any) -> bool:
+    """Whether a column with these levels holds positions among the `known` ones already."""
+    # A file does not list the codes of an array, and a number cannot match text by value.
+    by_position = names is None or not known or isinstance(known[0], str)
+    if levels is None:
+        return by_position or known == tuple(range(len(known)))
+    return by_position and levels == tuple(range(len(levels)))
 
 
 def read_file(uri: str | os.PathLike[str]) -> tuple[Any, Any, Any]:
