@@ -81,12 +81,15 @@ def test_rankers_match():
     ],
     ids=["jax", "callback"],
 )
-def test_a_custom_loss_gives_probabilities_after_pickling(objective, base_score):
+def test_a_custom_loss_gives_probabilities_after_pickling(objective, base_score, tmp_path):
     penalties = {"reg_lambda": 1, "min_child_weight": 1, "path_smooth": 0, "random_strength": 0}
     model = xgb.XGBClassifier(objective, **SMALL, **penalties, base_score=base_score)
     model = pickle.loads(pickle.dumps(model.fit(X, LABELS)))
     p = model.predict_proba(X)
     assert_allclose(p[:, 1], expit(model.predict(X, output_margin=True)), atol=1e-6)
+    model.save_model(tmp_path / "model.json")
+    loaded = xgboost.Booster(model_file=tmp_path / "model.json")
+    assert_allclose(loaded.inplace_predict(X), p[:, 1], atol=1e-5)
     built_in = xgboost.XGBClassifier(**SMALL, base_score=0.5).fit(X, LABELS).predict_proba(X)
     assert np.abs(p - built_in).mean() < 0.04
 
@@ -106,11 +109,13 @@ def test_other_keywords_survive_cloning_and_a_search():
 
 def test_plots_show_the_models_importances_and_leaves():
     model, (left, right) = xgb.XGBRegressor(**SMALL).fit(FRAME, Y), Figure().subplots(1, 2)
-    xgb.plot_importance(model, ax=left, max_num_features=3, height=0.5, color="red")
+    style = {"height": 0.5, "color": "red", "values_format": "{v:.1f}"}
+    xgb.plot_importance(model, ax=left, max_num_features=3, **style)
     scores = xgboost.XGBRegressor(**SMALL).fit(FRAME, Y).get_booster().get_score()
     bars = zip(left.get_yticklabels(), left.patches, strict=True)
     shown = {label.get_text(): bar.get_width() for label, bar in bars}
     assert shown == dict(sorted(scores.items(), key=lambda item: -item[1])[:3])
+    assert [text.get_text() for text in left.texts] == [f"{v:.1f}" for v in shown.values()]
     xgb.plot_tree(model.get_booster(), num_trees=2, ax=right)
     boxes = [text for text in right.texts if text.get_bbox_patch()]
     assert len(boxes) == model.get_booster().get_dump()[2].count("\n")

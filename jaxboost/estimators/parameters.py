@@ -39,11 +39,10 @@ class Parameterised(BaseEstimator):
         return super().set_params(**params)
 
     def __getstate__(self) -> dict[str, Any]:
-        state, file = dict(super().__getstate__()), io.BytesIO()
+        state = dict(super().__getstate__())
         # scikit-learn's private attributes stay outside, as they can refer back to the estimator.
         public = {name: state.pop(name) for name in list(state) if not name.startswith("_")}
-        _Pickler(file).dump(public)
-        return state | {"public": file.getvalue()}
+        return state | {"public": pickle_with_code(public)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
@@ -68,6 +67,13 @@ def _make_init(defaults: dict[str, Any]) -> Callable[..., None]:
     own = inspect.Parameter("self", either)
     vars(__init__)["__signature__"] = inspect.Signature([own, *parameters])
     return __init__
+
+
+def pickle_with_code(value: Any) -> bytes:
+    """A pickle that can hold lambdas and closures."""
+    file = io.BytesIO()
+    _Pickler(file).dump(value)
+    return file.getvalue()
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import cloudpickle
 import jax
 import numpy as np
 from jaxtyping import Float
 
 from jaxboost.boosting.evaluation import Scorer, make_scorer
 from jaxboost.data.padding import pad_rows
+from jaxboost.estimators.parameters import pickle_with_code
 from jaxboost.metrics import Metric
 from jaxboost.model.linking import apply_link_on_host
 from jaxboost.model.model import Model
@@ -356,11 +356,10 @@ class Booster:
         return part
 
     def __getstate__(self) -> bytes:
-        model = self._model and replace(self.model, spec=replace(self.model.spec, link=None))
-        return cloudpickle.dumps((model, self.params, self._attributes))
+        return pickle_with_code((self._model and self.model, self.params, self._attributes))
 
     def __setstate__(self, state: bytes) -> None:
         Booster.__init__(self)
         self._model, params, self._attributes = pickle.loads(state)
         self._warned = set(params)
-        self.set_param(params)  # which restores the link
+        self.set_param(params)

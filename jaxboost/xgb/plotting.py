@@ -22,6 +22,7 @@ def plot_importance(
     max_num_features: int | None = None,
     grid: bool = True,
     show_values: bool = True,
+    values_format: str | None = None,
     **bar_style: Any,
 ) -> Any:
     """Bars for the features that some split uses. Returns the matplotlib axes."""
@@ -35,8 +36,10 @@ def plot_importance(
         bar.set(**bar_style)
         if height is not None:
             bar.set(y=bar.get_center()[1] - height / 2, height=height)
-    for label in ax.texts[n_texts:]:
+    for bar, label in zip(ax.containers[-1], ax.texts[n_texts:], strict=True):
         label.set_visible(show_values)
+        if values_format is not None:
+            label.set_text(values_format.format(v=bar.get_width()))
     ax.set(title=title or "", xlabel=xlabel, ylabel=ylabel, xlim=xlim, ylim=ylim, axisbelow=True)
     ax.grid(grid)
     return ax
