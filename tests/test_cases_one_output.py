@@ -212,6 +212,12 @@ def test_l22_a_small_signal_on_a_timestamp():
         assert rms(fit(relative, X, y).predict(X_NEW) - 1.7e9 - 100 * X_NEW[:, 0]) < 2
 
 
+def test_l22_rows_of_no_weight_do_not_prevent_centring():
+    known = X[:, 1] > 0
+    model = fit(squared, X, np.where(known, 1.7e9 + 100 * X[:, 0], 0), weight=known)
+    assert rms(model.predict(X_NEW) - 1.7e9 - 100 * X_NEW[:, 0]) < 2
+
+
 def test_l22_only_a_metric_that_was_asked_for_prevents_centring():
     def percent(prediction, y):
         return jnp.mean(jnp.abs(prediction / y - 1))

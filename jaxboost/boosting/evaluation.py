@@ -131,9 +131,9 @@ def centre_targets(
 ) -> tuple[Shift, list[Metric]]:
     """The shift, and the metrics that it leaves unchanged. Only `required` ones can prevent it."""
 
-    def values_at(rows: Data, scores: np.ndarray) -> np.ndarray:
+    def values_at(rows: Data, scores: np.ndarray) -> Array:
         scorer = make_scorer(loss, metrics, rows, n_outputs, params)
-        return np.asarray(scorer.values(as_real(scores[:, None] + np.zeros(rows.padded_rows))))
+        return scorer.values(as_real(scores[:, None] + np.zeros(rows.padded_rows)))
 
     needed = np.array([True] + [required] * len(metrics))
     with jax.ensure_compile_time_eval():

@@ -6,7 +6,7 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxboost.data.dataset import Data
 from jaxboost.pytrees import is_traced, real_dtype
@@ -40,7 +40,7 @@ class Shift(NamedTuple):
 def choose_shift(
     data: Data,
     k: int,
-    values_at: Callable[[Data, np.ndarray], Float[np.ndarray, " values"]],
+    values_at: Callable[[Data, np.ndarray], Float[Array, " values"]],
     needed: Bool[np.ndarray, " values"],
 ) -> tuple[Shift, Bool[np.ndarray, " values"]]:
     """Centre the targets if they need it, and say which values that leaves unchanged.
@@ -51,7 +51,9 @@ def choose_shift(
     none = Shift(np.zeros(()), np.zeros(k), np.zeros(k)), np.ones_like(needed)
     if data.y is None or is_traced((data.y, data.base_margin)) or real_dtype() == np.float64:
         return none
-    y = np.asarray(data.y[:: max(1, len(data) // 4096)], np.float64)
+    weight = None if is_traced(data.weight) else data.weight
+    y = data.y if weight is None else data.y[weight > 0]
+    y = np.asarray(y[:: max(1, len(y) // 4096)], np.float64)
     y = y[np.isfinite(y).reshape(len(y), -1).all(axis=1)]
     if not len(y):
         return none
@@ -62,9 +64,9 @@ def choose_shift(
     if not coarse.any():
         return none
 
-    def values(centre: np.ndarray, move: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+    def values(centre: np.ndarray, move: np.ndarray, outputs: np.ndarray) -> Array:
         moved = copy.copy(data)
-        moved.y, moved.base_margin = data.y - centre + move, None
+        moved.y, moved.weight, moved.base_margin = data.y - centre + move, weight, None
         return values_at(moved, outputs * _per_output(move + 0.3 * spread, k))
 
     # Columns move apart (several targets) or together (the ends of an interval).
@@ -76,6 +78,8 @@ def choose_shift(
     followers = np.unique([np.ones(k), np.eye(1, k)[0]], axis=0)[::-1]
     for (centre, unit), outputs in product(ways, followers):
         near, far = values(centre, 3 * unit, outputs), values(centre, 50 * unit, outputs)
+        if is_traced(near):  # through an extra, or a value that the loss closes over
+            return none
         unchanged = np.isfinite(near) & np.isclose(near, far, rtol=1e-3, atol=0)
         if unchanged[needed].all():
             margin = 0 if data.base_margin is None else np.median(data.base_margin, axis=0)
