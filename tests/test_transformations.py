@@ -121,12 +121,36 @@ def test_a_leaf_median_moves_with_its_own_targets():
     assert_allclose(jax.jacfwd(predict)(0.0), [0, 1], atol=1e-3)
 
 
+def test_targets_far_from_zero_allow_traced_weights_and_settings():
+    def start(weight, scale):
+        def loss(pred, y):
+            return scale * squared(pred, y)
+
+        return jb.init(loss, X, 1e4 + Y, weight=weight, **SMALL).scores[0] - 1e4
+
+    expected = np.average(Y, weights=WEIGHT)
+    assert_allclose(jax.jit(lambda w: start(w, 1))(WEIGHT), expected, atol=2e-3)
+    assert_allclose(jax.jit(lambda s: start(WEIGHT, s))(2.0), expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("loss", ["poisson", "tweedie"])
+def test_a_mean_count_has_a_derivative_in_targets_of_zero(loss):
+    def mean(counts):
+        return jnp.exp(jb.init(loss, X, counts, **SMALL).scores[0])
+
+    assert_allclose(jax.grad(mean)(np.maximum(Y, 0).round()), 1 / N, rtol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("run", "message"),
     [
         (lambda a: jb.fit(squared, X, Y, max_depth=a), "max_depth cannot be traced"),
         (lambda a: jb.fit(squared, X, Y, n_estimators=a), "n_estimators cannot be traced"),
         (lambda a: jb.fit(squared, X, Y, group=a * np.ones(N, int)), "group cannot be traced"),
+        (
+            lambda a: jb.fit(squared, X, Y, init_model=jb.fit(squared, X, a * Y, **SMALL)),
+            "init_model cannot be traced",
+        ),
         (lambda a: jb.fit("softmax", X, a * (Y > 0)), "counts its outputs from y"),
         (lambda a: jb.fit(squared, X, a * Y, callbacks=[print]), "callbacks cannot run"),
         (lambda a: jb.fit(squared, X, Y, monotone_constraints=[a, 0, 0]), "cannot be traced"),

@@ -138,6 +138,11 @@ def _check_labels_are_known(count_outputs: Any, y: Any, training_y: Any) -> None
 def check_init_model(model: Any, data: Data, n_outputs: int | None, params: Params) -> None:
     if not isinstance(model, Model):
         raise TypeError(f"init_model must be a Model, such as jb.load(path) gives, not {model!r}.")
+    if is_traced(model):
+        raise TypeError(
+            "init_model cannot be traced: it sets the shape of the program. Close over it, or "
+            "continue with jb.init and jb.step."
+        )
     spec, k = model.spec, n_outputs or 1
     _refuse(
         spec.n_outputs != n_outputs,

@@ -2,7 +2,6 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import xlogy
 from jaxtyping import Array, Float
 
 from jaxboost.losses import checks
@@ -17,8 +16,13 @@ def _check_positive(y: np.ndarray) -> None:
     checks.require(y, y > 0, "Gamma loss needs targets above 0. For zeros, use tweedie.")
 
 
+def _one_for_zero(y: Scalar) -> Scalar:
+    """An infinite slope at y = 0 would make the derivative of a fit in its targets NaN."""
+    return jnp.where(y == 0, 1, y)
+
+
 def _poisson(pred: Scalar, y: Scalar) -> Scalar:
-    return safe_exp(pred) - y * pred + xlogy(y, y) - y
+    return safe_exp(pred) - y * pred + y * jnp.log(_one_for_zero(y)) - y
 
 
 def _gamma(pred: Scalar, y: Scalar) -> Scalar:
@@ -36,6 +40,7 @@ def tweedie(power: float = 1.5) -> Loss:
     a, b = 1 - power, 2 - power
 
     def fn(pred: Scalar, y: Scalar) -> Scalar:
-        return safe_exp(b * pred) / b - y * safe_exp(a * pred) / a + y**b / (a * b)
+        constant = y * _one_for_zero(y) ** a / (a * b)
+        return safe_exp(b * pred) / b - y * safe_exp(a * pred) / a + constant
 
     return Loss(fn, link=jnp.exp, check=checks.non_negative, metric="rmse")
