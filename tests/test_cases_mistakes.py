@@ -143,3 +143,25 @@ def test_the_users_own_exception_arrives_unchanged(rows):
         fit(jb.Loss(picky, scope="all"), X, CLASSES, evals={"valid": (X[:10], CLASSES[:10])})
     assert caught.value.args == ("not an integer number of weeks",)
     assert caught.value.__cause__ is cause
+
+
+@pytest.mark.parametrize(
+    ("loss", "y", "cure"),
+    [
+        (lambda pred, y: (pred[0] - y) ** 2 + pred[1] ** 2, X[:, 0], "n_outputs=K"),
+        (lambda pred, y: -jax.nn.log_softmax(pred)[y], X.argmax(axis=1), "n_outputs=K"),
+        (lambda pred, y: (pred - y) ** 2, None, "pass y"),
+    ],
+)
+def test_a_forgotten_argument_is_named(loss, y, cure):
+    with pytest.raises((TypeError, IndexError, ValueError), match=cure):
+        fit(loss, X, y)
+
+
+def test_labels_can_go_through_one_hot():
+    def loss(pred, y):
+        return -jax.nn.one_hot(y, 3) @ jax.nn.log_softmax(pred)
+
+    labels = X.argmax(axis=1)
+    start = jb.init(jb.Loss(loss, 3), X, labels).scores[0]
+    np.testing.assert_allclose(jax.nn.softmax(start), np.bincount(labels) / len(X), atol=1e-3)

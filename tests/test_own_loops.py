@@ -153,3 +153,11 @@ def test_influence_predicts_a_change_of_weight_and_finds_flipped_labels():
     with jax.enable_x64(True):
         harm, step = jb.influence("logistic", train, valid, **options), 1e-6 * flipped[:1000]
         assert_allclose(harm @ step, final_loss(1 + step) - final_loss(1 - 0 * step), rtol=1e-2)
+
+
+def test_influence_says_what_it_needs():
+    with pytest.raises(TypeError, match="takes no weight"):
+        jb.influence(squared, (X, Y), (X, Y), weight=np.ones(N))
+    whole = jb.Loss(lambda pred, y: squared(pred, y).mean(), scope="all")
+    with pytest.raises(ValueError, match="moves the weights"):
+        jb.influence(whole, (X, Y), (X, Y))

@@ -18,7 +18,7 @@ from jaxboost.model.model import Model
 from jaxboost.pytrees import is_traced
 from jaxboost.steps.diagnostics import check_progress
 
-_DATA_ARGUMENTS = ("weight", "base_margin", "extras", "group", "missing")
+DATA_ARGUMENTS = ("weight", "base_margin", "extras", "group", "missing")
 
 
 def fit(
@@ -72,7 +72,7 @@ def prepare(
     loss: Any, X: Any, y: Any, *, evals: Any, **arguments: Any
 ) -> tuple[Setup, Data, Params]:
     """Read the arguments of `fit`, and do all that comes before the first round."""
-    parts = {name: arguments.pop(name, None) for name in _DATA_ARGUMENTS}
+    parts = {name: arguments.pop(name, None) for name in DATA_ARGUMENTS}
     loss, params, data = as_loss(loss), read_params(arguments), as_data(X, y, **parts)
     if parts["extras"]:
         check_extras_are_used(loss, data, params)

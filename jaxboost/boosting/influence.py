@@ -1,6 +1,7 @@
 """How much each training row helps or hurts on other rows."""
 
 import copy
+import inspect
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxboost.boosting.evaluation import read_rows
-from jaxboost.boosting.fit import fit
+from jaxboost.boosting.fit import DATA_ARGUMENTS, fit
 from jaxboost.boosting.setup import set_up
 from jaxboost.config import read_params
 from jaxboost.losses import as_loss
@@ -29,8 +30,16 @@ def influence(loss: Any, train: Any, valid: Any, **params: Any) -> Float[np.ndar
     train, evals = read_rows("train", train), {"valid": read_rows("valid", valid)}
     if params.get("n_estimators") == 0:
         raise ValueError("influence needs n_estimators of at least 1.")
+    for name in params.keys() & {"evals", *DATA_ARGUMENTS}:
+        raise TypeError(f"influence takes no {name}. Give train and valid, each as a jb.Data.")
+    loss = as_loss(loss)
+    if loss.scope != "row" and "weight" not in inspect.signature(loss.fn).parameters:
+        raise ValueError(
+            f"influence moves the weights of rows, so a loss with scope={loss.scope!r} must take "
+            "a `weight` argument and apply it."
+        )
     if not is_traced((vars(train), params)):  # bad input can only be named outside `grad`
-        set_up(as_loss(loss), train, evals, read_params(params))
+        set_up(loss, train, evals, read_params(params))
 
     def validation_loss(factor: Float[Array, " n"]) -> Float[Array, ""]:
         weighted = copy.copy(train)

@@ -1,5 +1,6 @@
 """Binding a `Loss` to the rows of a `Data`, which is where mistakes in it are found."""
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
@@ -24,6 +25,7 @@ from jaxboost.steps.tracing import Traced, depends_on_first_argument, trace
 
 _SAMPLE_ROWS = 8192
 _FREE_PADDING = 16_384
+_NOT_A_VECTOR = re.compile("Too many indices|0-d|dimension 0|unsized")
 _VECTOR_CURES = {
     "row": "It sees one row: sum over outputs with .sum(), and give jb.Loss(fn, n_outputs=K) if "
     "pred should be a vector.",
@@ -115,7 +117,14 @@ def _trace_batch(
         call = _adapt(fn, loss, names, n_outputs)
         return trace_explained("loss", call, pred, shapes(inputs, drop), shapes(params))
 
-    inputs, fn = choose_dtypes(inputs, lambda inputs: attempt(loss.fn, inputs))
+    try:
+        inputs, fn = choose_dtypes(inputs, lambda inputs: attempt(loss.fn, inputs))
+    except (TypeError, IndexError, ValueError) as error:
+        if inputs["y"] is None:
+            error.add_note("No y was given, so the loss got None. If it needs targets, pass y.")
+        elif n_outputs is None and _NOT_A_VECTOR.search(str(error)):
+            error.add_note("Each row has one score. For K of them, use jb.Loss(fn, n_outputs=K).")
+        raise
     require_scalar(fn, "loss", _VECTOR_CURES[loss.scope])
     arguments = pred, shapes(inputs, drop), shapes(params)
     curvature = fn if loss.curvature is None else attempt(loss.curvature, inputs)

@@ -11,7 +11,8 @@ import numpy as np
 from jaxboost.pytrees import as_real, is_traced
 from jaxboost.steps.tracing import Traced, trace
 
-_WRONG_DTYPE = (TypeError, IndexError, ValueError)
+# jax.nn.one_hot warns of float labels, which is an exception where warnings are errors.
+_WRONG_DTYPE = (TypeError, IndexError, ValueError, DeprecationWarning)
 _HOW_TO_SUPPLY = {
     "weight": "With scope='row', weights are applied for you: drop the argument",
     "params": "Pass loss_params=",
