@@ -189,7 +189,7 @@ def size_classes(group: Any) -> list[tuple[np.ndarray, np.ndarray]]:
     order, sizes = np.argsort(group, kind="stable").astype(np.int32), np.bincount(group)
     starts, classes = np.cumsum(sizes) - sizes, np.ceil(np.log2(np.maximum(sizes, 4)))
     for shared in range(7, 2, -1):
-        if np.sum(classes <= shared) << shared <= 2 * len(group) + _FREE_PADDING:
+        if np.sum(classes <= shared) * 2**shared <= 2 * len(group) + _FREE_PADDING:
             classes = np.maximum(classes, shared)
             break
     batches = []
