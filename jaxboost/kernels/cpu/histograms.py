@@ -187,7 +187,7 @@ def _flush(
             target, stride = histogram[layout.start[feature] * n_lanes :], columns.stride[feature]
             n_bins = layout.start[feature + 1] - layout.start[feature]
             if stride == 1 and n_lanes == 2 and not narrow:  # the words lie as the lanes do
-                for i in range(2 * n_bins * (word == 0)):
+                for i in range(2 * n_bins * (word == 1)):  # only then have both been folded
                     target[U(i)] += codes[U(i)]
             elif stride == 1 and width == 1:  # as constants, these let the loop vectorise
                 for b in range(n_bins):
