@@ -187,8 +187,9 @@ def _flush(
             target, stride = histogram[layout.start[feature] * n_lanes :], columns.stride[feature]
             n_bins = layout.start[feature + 1] - layout.start[feature]
             if stride == 1 and n_lanes == 2 and not narrow:  # the words lie as the lanes do
+                both = scratch[columns.start[columns.column[feature]] * width :]
                 for i in range(2 * n_bins * (word == 1)):  # only then have both been folded
-                    target[U(i)] += codes[U(i)]
+                    target[U(i)] += both[U(i)]
             elif stride == 1 and width == 1:  # as constants, these let the loop vectorise
                 for b in range(n_bins):
                     add_word(target, 2 * b, 0, codes[U(b)], True)
