@@ -87,6 +87,11 @@ def test_a_target_that_is_not_finite_is_named(value):
         fit(squared, X, with_value(Y, 7, value))
 
 
+def test_weights_that_float32_cannot_hold_are_refused():
+    with pytest.raises(ValueError, match="largest weight is 1e-50"):
+        fit(squared, X, Y, weight=np.full(N, 1e-50))
+
+
 def test_a_nan_that_a_branch_hides_is_named():
     def branching(pred, y):
         return jnp.where(y == 1, jax.nn.softplus(-pred), jax.nn.softplus(pred))

@@ -161,3 +161,14 @@ def test_influence_says_what_it_needs():
     whole = jb.Loss(lambda pred, y: squared(pred, y).mean(), scope="all")
     with pytest.raises(ValueError, match="moves the weights"):
         jb.influence(whole, (X, Y), (X, Y))
+
+
+def test_another_loss_is_refused_on_targets_that_were_centred():
+    with pytest.raises(ValueError, match="centred"):
+        jb.step(jb.init(squared, X, Y + 1e9, **SMALL), lambda pred, y: abs(pred - y) / y)
+
+
+def test_a_nan_target_of_weight_zero_has_no_influence():
+    y, weight = np.where(np.arange(N) == 3, np.nan, Y), np.arange(N) != 3
+    harm = jb.influence(squared, jb.Data(X, y, weight=weight), (X, Y), step="newton", **SMALL)
+    assert harm[3] == 0 and np.isfinite(harm).all() and harm.any()

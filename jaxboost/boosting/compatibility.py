@@ -68,10 +68,10 @@ def check_combination(loss: Loss, data: Data, evals: dict[str, Data], params: Pa
     )
 
 
-def first_loss_params(params: Params) -> Any:
-    """Those given, or else those that `init_model` learned."""
+def first_loss_params(params: Params, fixed: Model | None = None) -> Any:
+    """Those given, or else those that an earlier model learned."""
     given = params.loss_params
-    return getattr(params.init_model, "loss_params", None) if given is None else given
+    return getattr(params.init_model or fixed, "loss_params", None) if given is None else given
 
 
 def check_linear(schema: Schema, params: Params) -> None:

@@ -26,7 +26,16 @@ from jaxboost.pytrees import is_traced
 from jaxboost.steps.diagnostics import check_progress
 from jaxboost.tree.shape import Outline, widest_bounds
 
-_OPTIONS = {*LEAF_NUMBERS, "step", "hessian", "learning_rate", "base_score", "n_jobs", "kernels"}
+_OPTIONS = {
+    *LEAF_NUMBERS,
+    "step",
+    "hessian",
+    "learning_rate",
+    "base_score",
+    "loss_params",
+    "n_jobs",
+    "kernels",
+}
 
 
 def refit(model: Model, loss: Any, data: Any, **params: Any) -> Model:
@@ -74,7 +83,13 @@ def refit(model: Model, loss: Any, data: Any, **params: Any) -> Model:
         forest, intercept = compact(forest), np.asarray(intercept)
     spec, settings = setup.spec, leaf_settings(setup.problem, setup.rates)
     return replace(
-        model, forest=forest, intercept=intercept, history={}, spec=spec, settings=settings
+        model,
+        forest=forest,
+        intercept=intercept,
+        history={},
+        loss_params=setup.state.learned.params,
+        spec=spec,
+        settings=settings,
     )
 
 

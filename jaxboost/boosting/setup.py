@@ -2,17 +2,14 @@
 
 import copy
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jax.tree_util import register_dataclass
-from jaxtyping import Array, Float
 
-from jaxboost.boosting import start
 from jaxboost.boosting.compatibility import (
     check_combination,
-    check_eval_set,
     check_fixed_model,
     check_init_model,
     check_linear,
@@ -21,37 +18,34 @@ from jaxboost.boosting.compatibility import (
 from jaxboost.boosting.design import Columns, Design, make_design, measure_columns
 from jaxboost.boosting.evaluation import (
     Best,
-    Scorer,
-    Stopping,
-    centre_targets,
-    make_scorer,
-    naming_set,
-    read_metrics,
 )
 from jaxboost.boosting.linear import Descent, start_descent
 from jaxboost.boosting.problem import Problem
 from jaxboost.boosting.rates import read_rates
 from jaxboost.boosting.round import State
+from jaxboost.boosting.scoring import (
+    bind_evals,
+    bind_training,
+    check_first_round,
+    choose_scoring,
+    choose_start,
+    read_stopping,
+)
 from jaxboost.config import LEAF_CHOICES, Params
 from jaxboost.data.bins import Bins
 from jaxboost.data.dataset import Data
-from jaxboost.data.matrix import as_matrix, to_device
 from jaxboost.data.padding import pad_rows
 from jaxboost.data.schema import Schema
 from jaxboost.kernels import choose_kernels
 from jaxboost.kernels.interface import Kernels
 from jaxboost.losses.loss import Loss
-from jaxboost.metrics import Metric
-from jaxboost.model.linking import trace_link
 from jaxboost.model.model import Model
 from jaxboost.model.spec import Spec
 from jaxboost.native import thread_count
 from jaxboost.pytrees import as_real, is_traced, real_dtype, static
-from jaxboost.steps import diagnostics, safeguards
-from jaxboost.steps.binding import bind
-from jaxboost.steps.centring import Shift
+from jaxboost.steps import safeguards
 from jaxboost.steps.learning import read_loss_params, start_learning
-from jaxboost.steps.noise import noise, row_identities
+from jaxboost.steps.noise import row_identities
 from jaxboost.steps.objective import Objective
 from jaxboost.tree.approx import APPROX_FINE_BINS
 from jaxboost.tree.binning import make_bins
@@ -80,20 +74,6 @@ class Setup:
     labels: tuple[tuple[str, tuple[str, ...]], ...] = static()
 
 
-class _Scoring(NamedTuple):
-    """What turns any set of rows into an objective and its given scores."""
-
-    loss: Loss
-    metrics: list[Metric]
-    n_outputs: int | None
-    loss_params: Any
-    earlier: Model | None
-    shift: Shift
-
-    def margins(self, rows: Data) -> Float[Array, "k n"]:
-        return start.margins(rows, self.shift, self.earlier, rows.padded_rows)
-
-
 def set_up(
     loss: Loss, data: Data, evals: dict[str, Data], params: Params, fixed: Model | None = None
 ) -> Setup:
@@ -105,9 +85,9 @@ def set_up(
         check_init_model(earlier, data, n_outputs, params)
     first_round: Any = np.int32(0 if earlier is None else earlier.best_iteration + 1)
     rates = read_rates(params.learning_rate, int(first_round), params.n_estimators, k)
-    own = first_loss_params(params) if fixed is None else fixed.loss_params
-    scoring = _choose_scoring(loss, data, n_outputs, bool(evals), params, read_loss_params(own))
-    objective = _bind(scoring, data)
+    own = first_loss_params(params, fixed)
+    scoring = choose_scoring(loss, data, n_outputs, bool(evals), params, read_loss_params(own))
+    objective = bind_training(scoring, data)
 
     known = earlier or fixed
     schema = data.features[1] if known is None else known.spec.schema
@@ -124,10 +104,10 @@ def set_up(
         objective = _identify_rows(objective, bins, data)
 
     objective, margin = jax.device_put((objective, scoring.margins(data)))
-    added, intercept = _choose_intercept(scoring, objective, margin, data, params)
+    added, intercept = choose_start(scoring, objective, margin, data, params)
     scores = margin + added[:, None]
-    jitter = _check_start(objective, scores, data, params)
-    features, scorers, eval_scores = _bind_evals(scoring, evals, data, schema, columns, added)
+    jitter = check_first_round(objective, scores, data, params)
+    features, scorers, eval_scores = bind_evals(scoring, evals, data, schema, columns, added)
     update, learned = start_learning(params.optimizer, objective, scores)
     descent = None
     if columns is not None:
@@ -140,7 +120,7 @@ def set_up(
         constraints=constraints,
         eval_features=features,
         scorers=scorers,
-        stopping=_stopping(scoring.metrics, params),
+        stopping=read_stopping(scoring.metrics, params),
         first_round=first_round,
         params=params,
         kernels=kernels,
@@ -171,88 +151,12 @@ def set_up(
     return Setup(*jax.device_put((problem, state)), rates, intercept, shift, spec, labels)
 
 
-def _choose_scoring(
-    loss: Loss, data: Data, n_outputs: int | None, has_evals: bool, params: Params, loss_params: Any
-) -> _Scoring:
-    metrics = read_metrics(params.eval_metric, loss) if has_evals else []
-    asked = params.eval_metric is not None
-    shift, metrics = centre_targets(loss, metrics, asked, data, n_outputs, loss_params)
-    return _Scoring(loss, metrics, n_outputs, loss_params, params.init_model, shift)
-
-
-def _bind(scoring: _Scoring, data: Data) -> Objective:
-    loss, _, n_outputs, loss_params, _, shift = scoring
-    objective = bind(loss, shift.apply(data), n_outputs, data.padded_rows, loss_params)
-    if loss.link is not None:  # a mistake in it should show before training, not after
-        raw = np.zeros((1, n_outputs) if n_outputs else 1, real_dtype())
-        trace_link(loss.link, raw, data.extras, loss_params)
-    return objective
-
-
 def _identify_rows(objective: Objective, bins: Bins, data: Data) -> Objective:
     if not objective.coupled:
         return objective
     y = np.zeros(len(data)) if data.y is None else data.y
     y = pad_rows(as_real(y).reshape(len(data), -1), data.padded_rows)
     return replace(objective, identity=row_identities(bins, y))
-
-
-def _choose_intercept(
-    scoring: _Scoring, objective: Objective, margin: Array, data: Data, params: Params
-) -> tuple[Float[Array, " k"], Float[Array, " k"]]:
-    """What to add to the margins, which hold an earlier model already, and the new intercept."""
-    earlier, shift = scoring.earlier, scoring.shift
-    if earlier is not None:
-        intercept = earlier.intercept + (np.array(earlier.spec.offset) - shift.offset)
-        return as_real(np.zeros(len(margin))), as_real(intercept)
-    intercept = start.choose_intercept(
-        scoring.loss, params.base_score, objective, margin, data, shift, params.random_state
-    )
-    return intercept, intercept
-
-
-def _check_start(objective: Objective, scores: Array, data: Data, params: Params) -> Array:
-    """Check the loss where the first round will differentiate it, and return its jitter."""
-    jitter = start.choose_jitter(objective, scores)
-    if objective.coupled:
-        scores = scores + jitter * noise(objective.identity, params.random_state, scores)
-    diagnostics.check_start(objective, scores, data)
-    if params.step == "newton":
-        diagnostics.check_newton(objective, scores)
-    return jitter
-
-
-def _bind_evals(
-    scoring: _Scoring,
-    evals: dict[str, Data],
-    training: Data,
-    schema: Schema,
-    columns: Columns | None,
-    added: Float[Array, " k"],
-) -> tuple[tuple, tuple[Scorer, ...], tuple[Array, ...]]:
-    """Each set's features, scorer and starting scores."""
-    loss, metrics, n_outputs, loss_params, _, shift = scoring
-    features, scorers, scores = [], [], []
-    for name, rows in evals.items():
-        with naming_set(name):
-            check_eval_set(loss, rows, training, loss_params)
-            X, size = rows.aligned(schema), rows.padded_rows
-            features.append(
-                to_device(as_matrix(X, schema), size)
-                if columns is None
-                else make_design(X, columns, size)
-            )
-            scorers.append(make_scorer(loss, metrics, shift.apply(rows), n_outputs, loss_params))
-            scores.append(scoring.margins(rows) + added[:, None])
-            diagnostics.check_start(scorers[-1].objective, scores[-1], rows, training=False)
-    return tuple(features), tuple(scorers), tuple(scores)
-
-
-def _stopping(metrics: list[Metric], params: Params) -> Stopping:
-    watched = len(metrics) if params.eval_metric is not None else 0
-    sign = -1 if watched and metrics[-1].maximize else 1
-    patience = params.early_stopping_rounds or 2**31 - 1
-    return Stopping(*jax.device_put((np.int32(watched), as_real(sign), np.int32(patience))))
 
 
 def _standardise(data: Data, schema: Schema, params: Params) -> tuple[Columns, Design]:

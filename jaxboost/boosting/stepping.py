@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import register_dataclass
 
 from jaxboost.boosting.fit import prepare
@@ -23,9 +24,10 @@ from jaxboost.steps.binding import rebind
 
 @dataclass(frozen=True, eq=False)
 class _Origin:
-    """The parameters that never reach the compiled loop, compared by identity."""
+    """What never reaches the compiled loop, compared by identity."""
 
     params: Params
+    centred: bool
 
 
 @register_dataclass
@@ -67,7 +69,7 @@ def init(
     for name in arguments.keys() & {"callbacks", "early_stopping_rounds"}:
         raise ValueError(f"{name} belongs to fit's loop. Your own can read each round's `values`.")
     setup, data, params = prepare(loss, X, y, evals=evals, **arguments)
-    return Training(setup, setup.state, len(data), _Origin(params))
+    return Training(setup, setup.state, len(data), _Origin(params, bool(np.any(setup.shift))))
 
 
 def step(
@@ -82,6 +84,11 @@ def step(
     """
     setup, state, problem = training.setup, training.state, training.setup.problem
     if loss is not None:
+        if training.origin.centred:
+            raise ValueError(
+                "y is so far from zero that init has centred it, which may change another loss. "
+                "Centre y yourself, or enable x64."
+            )
         if callable(loss) and not isinstance(loss, Loss):
             loss = Loss(loss, scope=problem.objective.scope)
         objective = rebind(problem.objective, as_loss(loss), setup.spec.n_outputs)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxboost.data.dataset import Data
 from jaxboost.data.padding import pad_rows
 from jaxboost.losses.loss import Loss
-from jaxboost.pytrees import as_real, real_dtype
+from jaxboost.pytrees import as_real, is_traced, real_dtype
 from jaxboost.steps.calling import (
     choose_dtypes,
     named_arguments,
@@ -38,6 +38,11 @@ def bind(loss: Loss, data: Data, n_outputs: int | None, size: int, params: Any =
     """`size` is the number of rows with padding, and `params` are the loss's own parameters."""
     n, scope = len(data), loss.scope
     weight = np.ones(n, real_dtype()) if data.weight is None else as_real(data.weight)
+    if not is_traced(weight) and not 1e-25 < weight.max() < 1e25:
+        raise ValueError(
+            f"The largest weight is {np.max(np.asarray(data.weight)):.3g}, which is too extreme. "
+            "Divide the weights by it."
+        )
     names = loss_arguments(loss, data, params)
     if scope != "row" and data.weight is not None and "weight" not in names:
         raise ValueError(
@@ -60,12 +65,22 @@ def bind(loss: Loss, data: Data, n_outputs: int | None, size: int, params: Any =
     else:
         batches = [make_batch(arrays)]
     if scope == "row":
-        inputs = jax.tree.map(lambda a: pad_rows(a, size), batches[0].inputs)
+        inputs = batches[0].inputs
+        if data.weight is not None:
+            inputs = jax.tree.map(lambda a: _hide_unused(a, weight), inputs)
+        inputs = jax.tree.map(lambda a: pad_rows(a, size), inputs)
         batches = [batches[0]._replace(inputs=inputs)]
     whole_size = n if scope == "all" else None
     sample = _choose_sample(weight) if scope == "row" and size > 2 * _SAMPLE_ROWS else None
     weight = pad_rows(weight, size, 0)
     return Objective(tuple(batches), weight, None, params, scope, whole_size, sample)
+
+
+def _hide_unused(values: Any, weight: Any) -> Any:
+    """A NaN in a row of weight zero would spread through second derivatives, so replace it."""
+    xp = jnp if is_traced((values, weight)) else np
+    unused = xp.isnan(values).T & (weight == 0)
+    return xp.where(unused.T, xp.asarray(values)[weight.argmax()], values)
 
 
 def _choose_sample(weight: Any) -> Any:

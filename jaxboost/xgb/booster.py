@@ -303,7 +303,7 @@ class Booster:
     def get_score(self, importance_type: str = "weight") -> dict[str, float]:
         """By feature name, for the features that some split uses."""
         values, counts = map(self.model.importances, (importance_type, "weight"))
-        names = dumps.feature_names(self.model)
+        names = self.model.feature_names
         return {names[j]: float(values[j]) for j in np.flatnonzero(counts)}
 
     def get_fscore(self) -> dict[str, float]:

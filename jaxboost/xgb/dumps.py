@@ -10,11 +10,6 @@ from jaxboost.xgb.files import document
 from jaxboost.xgb.rows import Rows
 
 
-def feature_names(model: Model) -> list[str]:
-    schema = model.spec.schema
-    return list(schema.names or (f"f{j}" for j in range(schema.n_features)))
-
-
 def contributions(model: Model, rows: Rows) -> Float[np.ndarray, "n k features+1"]:
     """SHAP values, with the bias last."""
     return model.shap_values(rows).reshape(len(rows), len(model.intercept), -1)
@@ -24,7 +19,7 @@ def _trees(model: Model) -> list[list[dict[str, Any]]]:
     """The nodes of each tree. `Yes` is the child of lower values, or of the listed levels."""
     if model.forest.nodes.value.shape[1] > 1:
         raise ValueError("XGBoost's dumps have no vector leaves. Use booster.model.trees_table().")
-    names, block = feature_names(model), document(model)["learner"]["gradient_booster"]["model"]
+    names, block = model.feature_names, document(model)["learner"]["gradient_booster"]["model"]
 
     def describe(tree: dict[str, Any], i: int) -> dict[str, Any]:
         left, right = tree["left_children"][i], tree["right_children"][i]

@@ -107,6 +107,8 @@ class XGBModel(Parameterised):
         parts = {"weight": sample_weight, "base_margin": base_margin, "group": group, "qid": qid}
         dtrain = self._matrix(X, y, **parts)
         sets = list(eval_set or ())
+        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in sets):
+            raise ValueError("eval_set must be a list of pairs, such as [(X_valid, y_valid)].")
         lists = sample_weight_eval_set, base_margin_eval_set, eval_group, eval_qid
         if any(given is not None and len(given) != len(sets) for given in lists):
             raise ValueError(f"Each list for eval_set must have {len(sets)} entries, as it has.")
@@ -254,6 +256,11 @@ class XGBClassifier(ClassifierMixin, XGBModel):
         self.classes_ = np.unique(np.asarray(y))
         if self.classes_.tolist() in ([0], [1]):  # a batch to go on with may lack a class
             self.classes_ = np.arange(2).astype(self.classes_.dtype)
+        if (
+            self.classes_.dtype.kind in "iuf"
+            and np.isin(self.classes_, range(self._num_class())).all()
+        ):
+            self.classes_ = np.arange(self._num_class()).astype(self.classes_.dtype)
         self.n_classes_ = len(self.classes_)
 
     def _encode(self, y: Any) -> np.ndarray:
@@ -272,7 +279,7 @@ class XGBClassifier(ClassifierMixin, XGBModel):
         return {"objective": objective}
 
     def _num_class(self) -> int:
-        return self.get_xgb_params().get("num_class", 0)
+        return self.get_xgb_params().get("num_class") or 0
 
     def predict_proba(
         self,
