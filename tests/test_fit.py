@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import jaxboost as jb
-from jaxboost.boosting import progress, setup
+from jaxboost.boosting import housekeeping, progress, setup
 from tests.naive import assert_same_trees, trees
 
 
@@ -214,3 +214,17 @@ def test_predictions_are_the_scores_that_training_reached(monkeypatch, form, tre
 def test_a_bad_parameter_is_named(params, error, message):
     with pytest.raises(error, match=message):
         fit(**params)
+
+
+@pytest.mark.skipif(not housekeeping._LIMIT.exists(), reason="Only Linux limits memory maps.")
+def test_compiled_programs_are_dropped_before_the_memory_maps_run_out(monkeypatch):
+    def count_maps():
+        return housekeeping._MAPS.read_bytes().count(b"\n")
+
+    x = np.arange(10.0)[:, None]
+    jb.fit("squared", x, x, n_estimators=1, verbose=0)
+    before = count_maps()
+    monkeypatch.setattr(housekeeping, "_CROWDED", 0)
+    monkeypatch.setattr(housekeeping, "_SECONDS_BETWEEN_COUNTS", 0)
+    jb.init("squared", x, x)
+    assert count_maps() < before - 200

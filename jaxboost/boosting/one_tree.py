@@ -69,7 +69,7 @@ def fit_tree(
 def rules_for(problem: Problem, at: Derivatives, output: Int[Array, ""], seed: Any) -> Rules:
     monotone = take_outputs(jnp.asarray(problem.constraints.monotone), output, len(at.g), axis=1)
     return penalties.make_rules(
-        problem.params, problem.n_rows, at.typical, at.guards.kinked, monotone, seed
+        problem.params, problem.n_rows, at.typical, at.guards, monotone, seed
     )
 
 

@@ -4,13 +4,14 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxboost.config import Params
 from jaxboost.kernels.gain import JITTER_SIZE, ratio
 from jaxboost.kernels.interface import Rules
 from jaxboost.steps.noise import noise
 from jaxboost.steps.objective import Objective
+from jaxboost.steps.safeguards import Safeguards
 
 # In average rows' curvature.
 AUTO_LAMBDA = 2.0
@@ -71,18 +72,20 @@ def make_rules(
     params: Params,
     n_rows: Any,
     typical: Typical,
-    kinked: Bool[Array, " k"],
+    guards: Safeguards,
     monotone: Int[Array, "features k"],
     seed: Any,
 ) -> Rules:
-    average, low, chance = typical
+    (average, low, chance), kinked = typical, guards.kinked
     real, automatic = average.dtype, params.min_child_weight is None
     strength, jitter = params.random_strength, jnp.zeros(0, real)
     if strength is None and _is_unaided(params):
         strength = AUTO_RANDOM_STRENGTH / (1 + n_rows / FADING_ROWS)
     if strength is not None:
         uniform = (noise(None, seed, jnp.zeros((1, JITTER_SIZE), real))[0] + 1) / 2
-        jitter = strength * chance.mean() * jnp.log(uniform)
+        # Where trees fit most of the gradient it is not noise, and a sharp step should stay sharp.
+        noisy = jnp.minimum(1, (3 * guards.unfitted) ** 3)
+        jitter = strength * noisy * chance.mean() * jnp.log(uniform)
     # A kinked loss's curvature is a stand-in that can span many orders. Measured against its
     # average, the rows with furthest to go would never be let move.
     auto_l2 = jnp.where(kinked, AUTO_KINKED_LAMBDA * low, AUTO_LAMBDA * average)

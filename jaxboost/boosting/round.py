@@ -14,6 +14,7 @@ from jaxboost.boosting.linear import linear_step
 from jaxboost.boosting.one_tree import Fitted, fit_tree
 from jaxboost.boosting.problem import Problem
 from jaxboost.kernels.forest import Forest, unstack
+from jaxboost.kernels.gain import ratio
 from jaxboost.model.linear import no_trees
 from jaxboost.steps.learning import Learned
 from jaxboost.steps.leaves import spread
@@ -99,7 +100,9 @@ def add_trees(
     (scores, eval_scores, poor), trees = lax.scan(
         add_tree, totals, jnp.arange(problem.trees_per_round, dtype=jnp.int32)
     )
-    guards = at.guards._replace(poor=poor)
+    possible = at.typical.chance.sum() * problem.n_rows * problem.params.num_parallel_tree
+    unfitted = lax.stop_gradient(jnp.maximum(1 - ratio(trees.nodes.gain.sum(), possible), 0))
+    guards = at.guards._replace(poor=poor, unfitted=unfitted.astype(scores.dtype))
     state = state._replace(scores=scores, eval_scores=eval_scores, guards=guards, peak=at.peak)
     return state, unstack(trees)
 

@@ -19,6 +19,7 @@ from jaxboost.boosting.design import Columns, Design, make_design, measure_colum
 from jaxboost.boosting.evaluation import (
     Best,
 )
+from jaxboost.boosting.housekeeping import make_room_to_compile
 from jaxboost.boosting.linear import Descent, start_descent
 from jaxboost.boosting.problem import Problem
 from jaxboost.boosting.rates import read_rates
@@ -78,6 +79,7 @@ def set_up(
     loss: Loss, data: Data, evals: dict[str, Data], params: Params, fixed: Model | None = None
 ) -> Setup:
     """With the `fixed` splits of a model, X is read in its columns and is not binned."""
+    make_room_to_compile()
     check_combination(loss, data, evals, params)
     n_outputs, earlier = count_outputs(loss, data), params.init_model
     data, k = _weigh_positives(data, params.scale_pos_weight), n_outputs or 1

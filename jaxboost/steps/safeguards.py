@@ -32,17 +32,21 @@ class Safeguards(NamedTuple):
         quadratic: Whether the curvature predicted every row's slope one reach away.
         kinked: Whether it missed most of the change in slope.
         poor: Whether the last Newton step that was tried missed the minimum by much.
+        unfitted: The share of the squared gradients that the last round's splits left unexplained.
     """
 
     reach: Float[Array, " k"]
     quadratic: Bool[Array, " k"]
     kinked: Bool[Array, " k"]
     poor: Bool[Array, ""]
+    unfitted: Float[Array, ""]
 
 
 def unmeasured(n_outputs: int, dtype: Any) -> Safeguards:
     unknown = jnp.zeros(n_outputs, bool)
-    return Safeguards(jnp.ones(n_outputs, dtype), unknown, unknown, jnp.bool_(False))
+    return Safeguards(
+        jnp.ones(n_outputs, dtype), unknown, unknown, jnp.bool_(False), jnp.zeros((), dtype)
+    )
 
 
 def is_due(round_index: Array) -> Bool[Array, ""]:
@@ -94,7 +98,7 @@ def measure(objective: Objective, scores: Float[Array, "k n"], last: Safeguards)
         return lax.map(lambda moved: point.excess(reach, moved), _blocks(len(reach))).sum(axis=0)
 
     reach = jnp.where(reach > 0, as_root(excess, solve_each, reach, point), last.reach)
-    return Safeguards(reach, quadratic, kinked, last.poor)
+    return last._replace(reach=reach, quadratic=quadratic, kinked=kinked)
 
 
 def _survey(point: _Point, guess: Float[Array, " k"]) -> tuple[Array, Array, Array]:
@@ -143,6 +147,8 @@ def safe_derivatives(
         length = jnp.hypot(distance, _KINK_WIDTH)
         floored = h * (_REACHES_PER_STEP * reach) <= 1.001 * jnp.abs(g)
         secant = h * jnp.minimum(1, _REACHES_PER_STEP / (2 * length))
+        # A leaf's outputs share one line search, so beside a smooth one the step must be realistic.
+        secant *= jnp.where(kinked.all(), 1, _REACHES_PER_STEP / _KINK_WIDTH)
         return jnp.where(kinked, g * (distance / length), g), jnp.where(kinked & floored, secant, h)
 
     return lax.cond(kinked.any(), round_off_kinks, lambda: (g, h))
