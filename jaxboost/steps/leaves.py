@@ -49,6 +49,9 @@ def spread(
     value: Float[Array, "nodes w"], leaf: Int[Array, " n"], output: Any, k: int
 ) -> Float[Array, "k n"]:
     """What a tree adds to each row's scores."""
+    value = lax.optimization_barrier(
+        value
+    )  # or XLA works each leaf's value out again for every row
     update = value.T.at[:, leaf].get(mode="promise_in_bounds", wrap_negative_indices=False)
     return update if len(update) == k else jnp.where(jnp.arange(k)[:, None] == output, update, 0)
 
