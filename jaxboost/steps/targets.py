@@ -18,7 +18,7 @@ _MOST_LABELS = 1000  # beyond ten for each output, before y is taken for an amou
 
 
 def _any_in_row(flags: np.ndarray) -> Bool[np.ndarray, " n"]:
-    return flags.reshape(len(flags), -1).any(axis=1)
+    return np.asarray(flags.reshape(len(flags), -1).any(axis=1))
 
 
 def _filled(objective: Objective, is_gap: Callable[..., Any], pick: np.ufunc) -> Objective:

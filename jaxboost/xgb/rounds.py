@@ -48,7 +48,7 @@ def training_rows(matrix: DMatrix, rows: Rows, objective: Objective, **parts: An
     rows = labelled(matrix, rows, objective, **parts)
     factor = objective.settings.get("scale_pos_weight", 1)
     if factor != 1:
-        if np.ndim(rows.y) > 1:
+        if np.asarray(rows.y).ndim > 1:
             raise ValueError("scale_pos_weight needs one column of labels.")
         rows.weight = np.where(rows.y == 1, factor, 1) * (1 if rows.weight is None else rows.weight)
     if objective.section == "lambdarank_param" and matrix.weight is not None:
