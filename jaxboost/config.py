@@ -279,8 +279,8 @@ class Params:
     kernels: str = _parameter(
         "auto",
         HOST,
-        _choice("auto", "numba", "xla"),
-        "`'auto'` is Numba on a CPU, and the portable XLA kernels elsewhere.",
+        _choice("auto", "numba", "xla", "xla-scatter", "xla-matmul", "cuda"),
+        "`'auto'` is Numba on a CPU, and the portable XLA kernels elsewhere. `'cuda'` is opt-in.",
     )
     verbose: Any = _parameter(
         "auto",

@@ -97,6 +97,9 @@ class Kernels(Protocol):
     def assign_bins(self, matrix: Matrix, layout: Layout, n_rows: int, dtype: Any) -> Cells:
         """Bin a matrix, padded to `n_rows`."""
 
+    def count_shards(self) -> int:
+        """How many shards of rows grow the tree together. The arguments hold one of them."""
+
     def index(self, layout: Layout, cells: Cells) -> Any:
         """Derive `Bins.index`."""
 

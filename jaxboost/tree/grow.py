@@ -50,7 +50,7 @@ class _Growth(NamedTuple):
 def grow(kernels: Kernels, task: Task) -> tuple[Shape, Int[Array, " n"]]:
     """The tree's structure and each row's leaf."""
     bins, params = task.bins, task.params
-    sizes = tree_sizes(params, bins, len(task.g))
+    sizes = tree_sizes(params, bins, len(task.g), kernels.count_shards())
     max_depth = params.max_depth or sizes.nodes
     tree_key, level_key, node_key = jax.random.split(task.key, 3)
     features = sample_features(tree_key, params.colsample_bytree, jnp.ones(bins.n_features, bool))

@@ -65,8 +65,9 @@ def leaf_wise(params: Params) -> bool:
     return params.grow_policy == "lossguide" and params.max_leaves > 0
 
 
-def tree_sizes(params: Params, bins: Bins, n_outputs: int) -> Sizes:
-    leaves = min(2 ** min(params.max_depth or 31, 31), params.max_leaves or 2**31, bins.n_rows)
+def tree_sizes(params: Params, bins: Bins, n_outputs: int, shards: int = 1) -> Sizes:
+    n_rows = bins.n_rows * shards
+    leaves = min(2 ** min(params.max_depth or 31, 31), params.max_leaves or 2**31, n_rows)
     pairs = min(_WINDOW, leaves // 2, _WINDOW_CELLS // (bins.n_bins * n_outputs)) // 2
     width = 2 if leaf_wise(params) else 2 * max(1, pairs)
     return Sizes(

@@ -41,6 +41,9 @@ class CpuKernels:
     def assign_bins(self, matrix: Matrix, layout: Layout, n_rows: int, dtype: Any) -> Cells:
         return binning.assign_bins(matrix, layout, n_rows, dtype, self.threads)
 
+    def count_shards(self) -> int:
+        return 1
+
     def index(self, layout: Layout, cells: Cells) -> Columns:
         return index_columns(layout, cells, self.threads)
 

@@ -29,10 +29,22 @@ class _State(NamedTuple):
 
 @dataclass(frozen=True)
 class XlaKernels:
-    """See `Kernels` for what each method does."""
+    """See `Kernels` for what each method does.
+
+    Attributes:
+        axis: The mesh axis or axes that the rows are sharded over, when the grower and `leaf_sums`
+            run on one shard inside `jax.shard_map`. Sums then cover the rows of all shards.
+        method: "scatter" or "matmul". By default it follows the platform.
+    """
+
+    axis: str | tuple[str, ...] | None = None
+    method: str | None = None
 
     def assign_bins(self, matrix: Matrix, layout: Layout, n_rows: int, dtype: Any) -> Cells:
         return _assign_bins(to_device(matrix, n_rows), layout, np.dtype(dtype))
+
+    def count_shards(self) -> int:
+        return 1 if self.axis is None else lax.axis_size(self.axis)
 
     def index(self, layout: Layout, cells: Cells) -> None:
         return None
@@ -46,7 +58,9 @@ class XlaKernels:
         sizes: Sizes,
     ) -> _State:
         lanes = jnp.concatenate([g, h, sampled[None]] if sizes.count_rows else [g, h])
-        return _State(histograms.cut_into_limbs(lanes), jnp.zeros(bins.n_rows, jnp.int32))
+        return _State(
+            histograms.cut_into_limbs(lanes, self.axis), jnp.zeros(bins.n_rows, jnp.int32)
+        )
 
     def search(
         self, bins: Bins, work: _State, window: Window, rules: Rules
@@ -54,6 +68,7 @@ class XlaKernels:
         width, slot = len(window.final), work.node - window.first
         slot = jnp.where((slot >= 0) & (slot < window.size), slot, width)
         histogram, total = histograms.build(bins, work.limbs.digits, slot, width)
+        histogram, total = self._over_shards((histogram, total))
         return work, best_splits(bins, work.limbs, histogram, total, window, rules)
 
     def route(
@@ -79,9 +94,12 @@ class XlaKernels:
     def leaf_sums(
         self, leaf: Int[Array, " n"], values: tuple[Float[Array, "k n"], ...], n_nodes: int
     ) -> tuple[Float[Array, "nodes k"], ...]:
-        limbs = histograms.cut_into_limbs(jnp.concatenate(values), _LEAF_SUM_BITS)
-        sums = limbs.value(jax.ops.segment_sum(limbs.digits, leaf, n_nodes))
+        limbs = histograms.cut_into_limbs(jnp.concatenate(values), self.axis, _LEAF_SUM_BITS)
+        sums = limbs.value(self._over_shards(jax.ops.segment_sum(limbs.digits, leaf, n_nodes)))
         return tuple(jnp.split(sums, len(values), axis=1))
+
+    def _over_shards(self, sums: Any) -> Any:
+        return sums if self.axis is None else lax.psum(sums, self.axis)
 
     def traverse(self, forest: Forest, matrix: Matrix) -> Int[Array, "trees n"]:
         return lax.map(lambda root: _walk(forest, matrix, root), forest.root)

@@ -1,9 +1,10 @@
 """Exact histograms in 32-bit integers: each number is cut into limbs whose sums cannot overflow."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxboost.data.bins import Bins
@@ -22,10 +23,13 @@ class Limbs(NamedTuple):
         return (sums * self.place).sum(-1)
 
 
-def cut_into_limbs(values: Float[Array, "lanes n"], sum_bits: int = _SUM_BITS) -> Limbs:
-    row_bits = math.ceil(math.log2(values.shape[1]))
+def cut_into_limbs(values: Float[Array, "lanes n"], axis: Any, sum_bits: int = _SUM_BITS) -> Limbs:
+    n_rows, peak = values.shape[1], jnp.abs(values).max(axis=1)
+    if axis is not None:
+        n_rows, peak = n_rows * lax.axis_size(axis), lax.pmax(peak, axis)
+    row_bits = math.ceil(math.log2(n_rows))
     bits = 30 - row_bits
-    exponent = jnp.frexp(jnp.abs(values).max(axis=1))[1]
+    exponent = jnp.frexp(peak)[1]
     rest, digits = jnp.ldexp(values.T, -exponent), []
     for _ in range(math.ceil((sum_bits - row_bits) / bits)):
         digits.append(jnp.round(rest * 2.0**bits))
