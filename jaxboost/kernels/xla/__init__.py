@@ -87,9 +87,9 @@ class XlaKernels:
     def find_leaves(
         self, bins: Bins, work: _State, left: Int[Array, " nodes"], splits: Splits
     ) -> Int[Array, " n"]:
-        return _descend(
-            work.node, lambda node: left[node], lambda node: _goes_right(bins, splits, node)
-        )
+        # From the root: cuts have moved within their gaps, past rows that were not sampled.
+        root = jnp.zeros_like(work.node)
+        return _descend(root, lambda node: left[node], lambda node: _goes_right(bins, splits, node))
 
     def leaf_sums(
         self, leaf: Int[Array, " n"], values: tuple[Float[Array, "k n"], ...], n_nodes: int
