@@ -1,5 +1,7 @@
 """Choosing each feature's bin edges, on the host and in float64."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,71 +13,130 @@ from jaxboost.native import U, entry, in_threads, read_only
 
 _SAMPLE_ROWS = 131_072
 _ROWS_PER_BIN = 32
-_BATCH_FEATURES = 8
+_BATCH_CELLS = 65_536
+_LINE_BYTES = 64
 _HASH = np.uint64(0x9E3779B97F4A7C15)
 
 
+def sample_rows(n_rows: int, max_bin: int | None) -> Int[np.ndarray, " sample"] | None:
+    """The rows whose quantiles stand for a dense table's, or None if all of them are used."""
+    size = max(_SAMPLE_ROWS, _ROWS_PER_BIN * (max_bin or 0))
+    if not max_bin or n_rows <= size:
+        return None
+    # One row at random from each run: a fixed stride could fall in step with the data.
+    bounds = np.arange(size + 1) * n_rows // size
+    return np.random.default_rng(0).integers(bounds[:-1], bounds[1:])
+
+
 def find_layout(
-    X: Any, n_levels: Int[np.ndarray, " f"], max_bin: int | None, absent: float, threads: int
+    X: Any,
+    n_levels: Int[np.ndarray, " f"],
+    max_bin: int | None,
+    absent: float,
+    threads: int,
+    has_missing: Bool[np.ndarray, " f"] | None = None,
 ) -> Layout:
-    """Quantile bins, or one for every distinct value if they fit or `max_bin` is None."""
+    """Quantile bins, or one for every distinct value if they fit or `max_bin` is None.
+
+    `has_missing` marks columns that need a bin for missing values even if X shows none.
+    """
+    n_rows, n_features = X.shape
     if sparse.issparse(X):
-        X = X.tocsc()
-        sketch, batch = _sketch_sparse, max(1, X.shape[1] // (4 * threads))
+        sort = partial(_sort_sparse, X.tocsc(), absent)
+        batch = max(1, n_features // (4 * threads), _BATCH_CELLS * n_features // (X.nnz + 1))
     else:
-        sketch, batch = _sketch_dense, max(_BATCH_FEATURES, 65_536 // max(1, len(X)))
-    parts = in_threads(
-        lambda start, stop: sketch(X, start, stop, n_levels, max_bin or 0, absent),
-        X.shape[1],
-        batch,
-        threads,
-    )
-    edges, n_values, n_bins, absent_bin = map(np.concatenate, zip(*parts, strict=True))
-    start = np.concatenate([[0], np.cumsum(n_bins)])
+        rows = sample_rows(n_rows, max_bin)
+        sort = partial(_sort_dense, read_only(X), rows, max_bin)
+        batch = _LINE_BYTES // X.itemsize if max_bin else 1  # so that X is read from memory once
+        batch = max(min(batch, -(-n_features // threads)), _BATCH_CELLS // max(1, n_rows))
+
+    def sketch(start: int, stop: int) -> Layout:
+        own = slice(start, stop)
+        *columns, missing = sort(own)
+        missing = missing if has_missing is None else missing | has_missing[own]
+        edges, n_values, n_bins, absent_bin = _edges(
+            *columns, missing, n_levels[own], max_bin or 0, absent
+        )
+        return Layout(
+            np.append(0, n_bins.cumsum()), n_values, n_levels[own] >= 0, absent_bin, edges
+        )
+
+    return join_layouts(in_threads(sketch, n_features, batch, threads))
+
+
+def join_layouts(layouts: list[Layout]) -> Layout:
+    """The layout of runs of columns that lie side by side."""
+    starts, *others = zip(*layouts, strict=True)
+    start = np.concatenate([[0], *map(np.diff, starts)]).cumsum()
     if start[-1] > np.iinfo(np.int32).max:
         raise ValueError(f"X needs {start[-1]:,} bins, over the limit of 2**31. Lower max_bin.")
-    return Layout(start.astype(np.int32), n_values, n_levels >= 0, absent_bin, edges)
+    return Layout(start.astype(np.int32), *map(np.concatenate, others))
 
 
-def _sketch_sparse(
-    X: Any, start: int, stop: int, n_levels: np.ndarray, max_bin: int, absent: float
-) -> tuple[np.ndarray, ...]:
-    bounds = X.indptr[start : stop + 1].astype(np.int64)
-    values = X.data[bounds[0] : bounds[-1]].astype(np.float64)
-    for low, high in zip(bounds[:-1] - bounds[0], bounds[1:] - bounds[0], strict=True):
-        values[low:high].sort()
+def find_distinct(
+    X: Float[np.ndarray, "n f"], limit: int
+) -> tuple[Float[np.ndarray, "f limit+1"], Bool[np.ndarray, " f"]]:
+    """Each column's distinct values, padded with NaN; and whether it has missing ones.
+
+    For a column with more than `limit`, any `limit + 1` of them are given.
+    """
+    seen = np.full((X.shape[1], 4 << limit.bit_length()), np.nan)
+    has_missing = np.zeros(X.shape[1], bool)
+    _distinct_values(read_only(X), limit, seen, has_missing)
+    return np.sort(seen)[:, : limit + 1].astype(X.dtype), has_missing
+
+
+def prefer_distinct(
+    take_sample: Callable[[], Float[np.ndarray, "f n"]],
+    distinct: Float[np.ndarray, "f m"],
+    room: Int[np.ndarray, " f"],
+) -> Float[np.ndarray, "f n"]:
+    """A sample can miss rare values, so list all of a column's instead if they fit in its bins."""
+    few, listed = (~np.isnan(distinct)).sum(axis=1) <= room, np.fmax(distinct, distinct[:, :1])
+    if few.all():
+        return listed
+    sample = take_sample()
+    sample[few] = listed[few, :1]
+    sample[few, : listed.shape[1]] = listed[few]
+    return sample
+
+
+def _sort_sparse(X: Any, absent: float, own: slice) -> tuple[np.ndarray, ...]:
+    """The first arguments of `_edges`."""
+    bounds = X.indptr[own.start : own.stop + 1].astype(np.int64)
+    values, bounds = X.data[bounds[0] : bounds[-1]].copy(), bounds - bounds[0]
+    several = np.flatnonzero(np.diff(bounds) > 1)
+    if not (values == values[:1]).all():  # as they are in a one-hot table
+        for low, high in zip(bounds[several].tolist(), bounds[several + 1].tolist(), strict=True):
+            values[low:high].sort()
     n_absent = X.shape[0] - np.diff(bounds)
-    has_missing = (n_absent > 0) & np.isnan(absent)
-    n_zeros = n_absent * (absent == 0)
-    return _edges(
-        values, bounds - bounds[0], n_zeros, has_missing, n_levels[start:stop], max_bin, absent
-    )
+    values = values.astype(np.float64, copy=False)
+    return values, bounds, n_absent * (absent == 0), (n_absent > 0) & np.isnan(absent)
 
 
-def _sketch_dense(
-    X: np.ndarray, start: int, stop: int, n_levels: np.ndarray, max_bin: int, absent: float
-) -> tuple[np.ndarray, ...]:
-    X, width = X[:, start:stop], stop - start
-    size = max(_SAMPLE_ROWS, _ROWS_PER_BIN * max_bin)
-    has_missing = np.zeros(width, bool)
-    if not max_bin or len(X) <= size:
-        columns = list(np.sort(np.array(X.T, order="C")))
+def _sort_dense(X: np.ndarray, rows: Any, max_bin: int, own: slice) -> tuple[np.ndarray, ...]:
+    """The first arguments of `_edges`."""
+    X, width = X[:, own], own.stop - own.start
+    if rows is None:
+        columns, has_missing = _take_columns(X, np.arange(len(X))), np.zeros(width, bool)
     else:
-        # One row at random from each run: a fixed stride could fall in step with the data.
-        bounds = np.arange(size + 1) * len(X) // size
-        rows = np.random.default_rng(0).integers(bounds[:-1], bounds[1:])
-        # A sample can miss rare values, so look for a short list of them in every row.
-        seen = np.full((width, 4 << max_bin.bit_length()), np.nan)
-        n_seen = _distinct_values(read_only(X), max_bin, seen, has_missing)
-        columns = [
-            np.sort(seen[j])[: n_seen[j]]
-            if n_seen[j] + has_missing[j] <= max_bin
-            else np.sort(X[rows, j])
-            for j in range(width)
-        ]
-    bounds = np.cumsum([0, *map(len, columns)])
-    values, n_zeros = np.concatenate(columns, dtype=np.float64), np.zeros(width, np.int64)
-    return _edges(values, bounds, n_zeros, has_missing, n_levels[start:stop], max_bin, absent)
+        distinct, has_missing = find_distinct(X, max_bin)
+        columns = prefer_distinct(partial(_take_columns, X, rows), distinct, max_bin - has_missing)
+    columns.sort()
+    bounds, n_zeros = np.arange(width + 1) * columns.shape[1], np.zeros(width, np.int64)
+    return columns.ravel().astype(np.float64, copy=False), bounds, n_zeros, has_missing
+
+
+@entry
+def _take_columns(X: Float[np.ndarray, "n f"], rows: Int[np.ndarray, " m"]) -> np.ndarray:
+    """`X[rows].T`, in blocks that stay in the cache."""
+    columns = np.empty((X.shape[1], len(rows)), X.dtype)
+    for first in range(0, len(rows), 64):
+        block = rows[first : first + 64]
+        for j in range(X.shape[1]):
+            for i in range(len(block)):
+                columns[U(j), U(first + i)] = X[U(block[U(i)]), U(j)]
+    return columns
 
 
 @entry
@@ -84,8 +145,8 @@ def _distinct_values(
     limit: int,
     seen: Float[np.ndarray, "f slots"],
     has_missing: Bool[np.ndarray, " f"],
-) -> Int[np.ndarray, " f"]:
-    """Fill a hash set for each column until it holds more than `limit`, and return their sizes."""
+) -> None:
+    """Fill a hash set for each column until it holds more than `limit`."""
     sizes, last_slot = np.zeros(X.shape[1], np.int64), U(seen.shape[1] - 1)
     for first in range(0, len(X), 256):
         for j in range(X.shape[1]):
@@ -105,7 +166,6 @@ def _distinct_values(
                         slot = (slot + U(1)) & last_slot
             sizes[j] = size
             has_missing[j] |= missing
-    return sizes
 
 
 @entry
@@ -121,10 +181,10 @@ def _edges(
     """The parts of a `Layout` for columns that are sorted, with NaN last, and laid end to end."""
     width, room, longest = len(n_zeros), 0, 0
     for j in range(width):
-        room += max(bounds[j + 1] - bounds[j], n_levels[j]) + 2
+        room += max(min(bounds[j + 1] - bounds[j], max_bin or len(values)), n_levels[j]) + 2
         longest = max(longest, bounds[j + 1] - bounds[j])
     edges, used = np.empty(room), 0
-    distinct, counts = np.empty(longest + 1), np.empty(longest + 1)
+    distinct, counts = np.empty(longest + 1), np.empty(longest + 2, np.int64)
     n_values, n_bins, absent_bin = np.empty((3, width), np.int32)
     for j in range(width):
         column, out = values[bounds[j] : bounds[j + 1]], edges[used:]
@@ -150,38 +210,53 @@ def _edges(
 @entry
 def _count_runs(column: np.ndarray, n_zeros: int, distinct: np.ndarray, counts: np.ndarray) -> int:
     """Write the distinct values of a sorted column and of its unstored zeros, with their counts."""
-    m = i = 0
-    while n_zeros or (i < len(column) and column[i] == column[i]):
-        if n_zeros and (i == len(column) or not column[i] < 0):
-            x, count, n_zeros = 0.0, n_zeros, 0
-        else:
-            x, count, i = column[i], 1, i + 1
-        if m == 0 or distinct[m - 1] != x:
-            distinct[m], counts[m] = x, 0
-            m += 1
-        counts[m - 1] += count
+    n = len(column)
+    while n and column[n - 1] != column[n - 1]:
+        n -= 1
+    m, last = 0, np.nan
+    for i in range(n):  # with no branch: a run's place is overwritten until the run opens
+        x = column[U(i)]
+        distinct[U(m)], counts[U(m)] = x, i
+        m, last = m + (x != last), x
+    counts[m] = n
+    for i in range(m):
+        counts[U(i)] = counts[U(i + 1)] - counts[U(i)]
+    if n_zeros:
+        at = 0
+        while at < m and distinct[at] < 0:
+            at += 1
+        if at == m or distinct[at] != 0:
+            for i in range(m, at, -1):
+                distinct[U(i)], counts[U(i)] = distinct[U(i - 1)], counts[U(i - 1)]
+            distinct[at], counts[at], m = 0, 0, m + 1
+        counts[at] += n_zeros
     return m
 
 
 @entry
 def _quantile_edges(distinct: np.ndarray, counts: np.ndarray, n_bins: int, out: np.ndarray) -> int:
-    """Write edges that share the rows out evenly, midway between values, and count them."""
-    # A value that fills a bin alone counts as one bin's worth, which leaves the rest to the others.
-    fair = 1.0 if len(distinct) <= n_bins else np.inf
+    """Write edges that share the rows out evenly, midway between values, and count them.
+
+    A *heavy* value, which fills a bin alone, counts as one bin's worth, and leaves the rest to the
+    light ones. All is in integers, so that `device_edges` can give the very same edges.
+    """
+    light, light_bins, least_heavy = 1, 1, 1 if len(distinct) <= n_bins else 1 << 62
     while len(distinct) > n_bins:
-        light, heavy = 0.0, 0
-        for count in counts:
-            light += count if count < fair else 0.0
-            heavy += count >= fair
-        if heavy >= n_bins or light / (n_bins - heavy) >= fair:
+        light, light_bins = 0, n_bins
+        for i in range(len(counts)):
+            light += counts[U(i)] * (counts[U(i)] < least_heavy)
+            light_bins -= counts[U(i)] >= least_heavy
+        fair = (light + light_bins - 1) // light_bins
+        if fair >= least_heavy:
             break
-        fair = light / (n_bins - heavy)
-    m, filled = 0, 0.0
-    for i in range(len(distinct) - 1):
-        filled += min(counts[i], fair)
-        if m < n_bins - 1 and filled + min(counts[i + 1], fair) / 2 > (m + 1) * fair:
-            middle = distinct[i] / 2 + distinct[i + 1] / 2
-            out[m] = middle if distinct[i] <= middle < distinct[i + 1] else distinct[i]
+        least_heavy = fair
+    m = filled = 0  # in units of which a bin holds `light`
+    for i in range(len(distinct)):
+        size = min(counts[U(i)] * light_bins, light)
+        if 2 * filled + size > 2 * (m + 1) * light:  # the value's centre is in the next bin
+            middle = distinct[i - 1] / 2 + distinct[i] / 2
+            out[m] = middle if distinct[i - 1] <= middle < distinct[i] else distinct[i - 1]
             m += 1
+        filled += size
     out[m] = np.inf
     return m + 1

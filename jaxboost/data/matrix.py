@@ -3,13 +3,13 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.core
 import numpy as np
 from scipy import sparse
 
 from jaxboost.data.padding import pad_rows, padded_size
 from jaxboost.data.schema import Schema
 from jaxboost.data.wide import Wide
+from jaxboost.devices import stays_in_jax
 from jaxboost.native import read_only
 
 
@@ -33,7 +33,7 @@ _NO_INDICES = read_only(np.zeros(0, np.int32))
 
 
 def as_matrix(X: Any, schema: Schema) -> Matrix:
-    """View the result of `read_features` as a `Matrix`. Only a traced one is left in JAX."""
+    """View the result of `read_features` as a `Matrix`. It is not moved to the host."""
     absent = np.float32(np.nan if schema.absent_is_missing or schema.missing == 0 else 0)
     if sparse.issparse(X):
         if X.nnz > np.iinfo(np.int32).max:
@@ -41,7 +41,7 @@ def as_matrix(X: Any, schema: Schema) -> Matrix:
         row_start, columns = (a.astype(np.int32, copy=False) for a in (X.indptr, X.indices))
         return Matrix(read_only(X.data[None]), read_only(row_start), read_only(columns), absent)
     values = X if X.dtype.itemsize >= 4 else X.astype(np.float32)
-    values = values if isinstance(values, jax.core.Tracer) else read_only(values)
+    values = values if stays_in_jax(values) else read_only(values)
     return Matrix(values, _NO_INDICES, _NO_INDICES, absent)
 
 

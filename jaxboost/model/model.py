@@ -164,7 +164,8 @@ class Model:
         features = data.aligned(spec.schema)
         if is_traced((features, data.base_margin)):
             raise ValueError("Call shap_values outside jax.jit, jax.vmap and jax.grad.")
-        matrix, threads = as_matrix(features, spec.schema), thread_count(spec.n_jobs)
+        matrix = as_matrix(jax.device_get(features), spec.schema)
+        threads = thread_count(spec.n_jobs)
         values = shap_values(forest, matrix, len(spec.offset), spec.schema.n_features, threads)
         values[:, :, -1] = self._add_base(values[:, :, -1].T, data).T
         return _like(data, values if spec.n_outputs else values[:, 0])

@@ -4,13 +4,18 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
+from scipy import sparse
 
 from jaxboost.data.bins import Bins, Layout
+from jaxboost.data.device_edges import find_layout_on_device
 from jaxboost.data.edges import find_layout
 from jaxboost.data.matrix import as_matrix
 from jaxboost.data.padding import pad_rows, padded_size
 from jaxboost.data.schema import Schema
 from jaxboost.data.wide import Wide
+from jaxboost.devices import stays_in_jax
+from jaxboost.kernels.cpu import CpuKernels
 from jaxboost.kernels.interface import Kernels
 from jaxboost.kernels.xla import XlaKernels
 from jaxboost.pytrees import is_traced
@@ -28,31 +33,40 @@ def make_bins(
 
     `size` is the number of rows with padding.
     """
-    matrix, n_levels = as_matrix(X, schema), schema.n_levels
-
-    def sketch(values: Any, room: int | None = None) -> Layout:
-        layout = find_layout(values, n_levels, max_bin, float(matrix.absent), threads)
-        room = room or padded_size(len(layout.edges))
-        return layout._replace(edges=Wide.of(pad_rows(layout.edges, room, np.inf)))
-
-    if is_traced(X):  # sizes cannot follow the data, so they are the most that it could need
-        widest, binner = max_bin or X.shape[0], XlaKernels()
-        matrix = matrix._replace(values=jax.lax.stop_gradient(matrix.values))
-        room = widest * schema.n_features
-        shapes = sketch(np.zeros((1, schema.n_features), X.dtype), room)
-        layout = jax.pure_callback(
-            lambda values: sketch(np.asarray(values), room),
-            shapes,
-            matrix.values,
-            vmap_method="sequential",
-        )
-    else:
-        layout, binner = sketch(X if len(matrix.row_start) else matrix.values), kernels
-        widest = int(np.diff(layout.start).max())
-    widest = max(256, 1 << (widest - 1).bit_length())
-    cells = binner.assign_bins(
-        matrix, layout, size or padded_size(X.shape[0]), np.min_scalar_type(widest - 1)
-    )
+    matrix = as_matrix(lax.stop_gradient(X) if is_traced(X) else X, schema)
+    layout, widest = fit_layout(sketch(X, schema, max_bin, threads), max_bin or X.shape[0] + 1)
+    binner = XlaKernels() if stays_in_jax(X) and isinstance(kernels, CpuKernels) else kernels
+    cells = binner.assign_bins(matrix, layout, size or padded_size(X.shape[0]), cell_type(widest))
     cells = jax.device_put(cells, may_alias=True)
-    level_words = -(-int(n_levels.max() + 1) // 32)
-    return jax.device_put(Bins(layout, cells, kernels.index(layout, cells), widest, level_words))
+    index = kernels.index(layout, cells)
+    return jax.device_put(Bins(layout, cells, index, widest, count_level_words(schema)))
+
+
+def sketch(X: Any, schema: Schema, max_bin: int | None, threads: int) -> Layout:
+    """Find the edges where X lies."""
+    values, _, _, absent = as_matrix(X, schema)
+    if stays_in_jax(X):
+        return find_layout_on_device(lax.stop_gradient(values), max_bin, absent)
+    values = X if sparse.issparse(X) else values
+    return find_layout(values, schema.n_levels, max_bin, float(absent), threads)
+
+
+def fit_layout(layout: Layout, most_bins: int) -> tuple[Layout, int]:
+    """The layout with padded edges, and `Bins.widest`.
+
+    Traced sizes cannot follow the data, so they allow each feature `most_bins`.
+    """
+    if not is_traced(layout):
+        layout = jax.device_get(layout)
+        most_bins, used = int(np.diff(layout.start).max()), int(layout.start[-1])
+        edges = pad_rows(np.asarray(layout.edges)[:used], padded_size(used), np.inf)
+        layout = layout._replace(edges=Wide.of(edges))
+    return layout, max(256, 1 << (most_bins - 1).bit_length())
+
+
+def cell_type(widest: int) -> np.dtype:
+    return np.min_scalar_type(widest - 1)
+
+
+def count_level_words(schema: Schema) -> int:
+    return -(-int(schema.n_levels.max() + 1) // 32)
