@@ -1,5 +1,8 @@
 """The best split of each node, from its whole histogram at once."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -15,49 +18,65 @@ from jaxboost.kernels.gain import (
     split_score,
 )
 from jaxboost.kernels.interface import Rules, Splits, Window
-from jaxboost.kernels.xla.histograms import Limbs, sum_by_feature
-from jaxboost.kernels.xla.lookup import owners
+from jaxboost.kernels.xla import blocks
+from jaxboost.kernels.xla.integers import Int64
+from jaxboost.kernels.xla.lookup import owners, sum_by_feature
+
+_COPIES = 8  # of a block's histograms, in the temporaries
 
 
 def best_splits(
-    bins: Bins,
-    limbs: Limbs,
-    histogram: Int[Array, "w bins lanes limbs"],
-    total: Int[Array, "w lanes limbs"],
-    window: Window,
-    rules: Rules,
+    bins: Bins, value: Callable[[Int64], Array], histograms: Int64, window: Window, rules: Rules
 ) -> Splits:
-    layout, (width, n_bins), k = bins.layout, histogram.shape[:2], len(rules.l2)
+    """`histograms` is `(width, bins, lanes)`, and `value` turns its sums into floats."""
+    width, n_bins, lanes = histograms.low.shape
+    allowed = jnp.broadcast_to(window.allowed, (width, bins.n_features))
+
+    def of_nodes(first: Any, size: int) -> Splits:
+        histogram, *own = blocks.take_block(
+            (histograms, window.final, window.bounds, allowed), first, size
+        )
+        return _search(bins, value, histogram, Window(window.first + first, size, *own), rules)
+
+    block = blocks.BLOCK_CELLS // (_COPIES * n_bins * lanes)
+    return blocks.map_blocks(of_nodes, width, block, used=window.size)
+
+
+def _search(
+    bins: Bins, value: Callable[[Int64], Array], histogram: Int64, window: Window, rules: Rules
+) -> Splits:
+    layout, (width, n_bins, _), k = bins.layout, histogram.low.shape, len(rules.l2)
     slot, feature = jnp.arange(width), owners(layout.start, n_bins)
     local = jnp.arange(n_bins, dtype=jnp.int32) - layout.start[feature]
-    usable = (local < layout.n_values[feature]) & histogram.any(axis=(2, 3))
-    order = jnp.broadcast_to(jnp.arange(n_bins), usable.shape)
+    usable = (local < layout.n_values[feature]) & histogram.nonzero().any(axis=2)
+    total = histogram[:, : bins.widest].only(feature[: bins.widest, None] == 0)
+    total = total.reduce(lambda limbs: limbs.sum(1, jnp.uint32), min(bins.widest, n_bins))
     if bins.level_words:
-        usable, order = _order_levels(
-            bins, limbs.value(histogram), limbs.value(total), usable, rules
-        )
-    cells = jnp.where(usable[..., None, None], histogram, 0)
-    missing = total[:, None] - sum_by_feature(bins, cells)
-    cells, usable, local = cells[slot[:, None], order], usable[slot[:, None], order], local[order]
-    running = jnp.cumsum(cells, axis=1)  # it may wrap around between features, and unwraps here
+        usable, order = _order_levels(bins, value(histogram), value(total), usable, rules)
+        histogram, usable = histogram[slot[:, None], order], usable[slot[:, None], order]
+        local = local[order]
+    local, cells = jnp.broadcast_to(local, usable.shape), histogram.only(usable[..., None])
+    running = cells.cumsum(axis=1)  # it may wrap around between features, and unwraps here
     prefix = running - (running - cells)[:, layout.start[feature]]
+    missing = total[:, None] - prefix[:, layout.start[1:] - 1]
 
     # Candidates run by feature, then by side for missing values, then by cut. The first wins a tie.
     f = jnp.repeat(feature, 2)
     place = jnp.arange(2 * n_bins) - layout.start[f]
     missing_left = place >= layout.start[f + 1]
     place = jnp.where(missing_left, place - jnp.diff(layout.start)[f], place)
-    left = prefix[:, place] + missing[:, f] * missing_left[:, None, None]
-    left, right = limbs.value(left), limbs.value(total[:, None] - left)
+    left = prefix[:, place] + missing[:, f].only(missing_left[:, None])
+    left, right = value(left), value(total[:, None] - left)
     terms = rules.l1, rules.l2, window.bounds[:, None, 0], window.bounds[:, None, 1]
     direction = 0
     if len(rules.monotone):  # a cut that parts only the missing values has no order to keep
-        ordered = (prefix[:, place] + missing[:, f] != total[:, None]).any(axis=(2, 3))
+        ordered = (prefix[:, place] + missing[:, f] - total[:, None]).nonzero().any(axis=2)
         direction = rules.monotone[f] * ordered[..., None]
     score = split_score(_pair(left, k), _pair(right, k), terms, direction).sum(-1)
-    n_levels = sum_by_feature(bins, usable.astype(jnp.int32)) * layout.categorical
-    score -= rules.level_cost * jnp.maximum(n_levels - 2, 0)[:, f]
-    own = leaf_score(*_pair(limbs.value(total[:, None]), k), *terms).sum(-1)
+    if bins.level_words:
+        n_levels = sum_by_feature(bins, usable.astype(jnp.int32)) * layout.categorical
+        score -= rules.level_cost * jnp.maximum(n_levels - 2, 0)[:, f]
+    own = leaf_score(*_pair(value(total[:, None]), k), *terms).sum(-1)
 
     covers = [(_pair(side, k)[1] * rules.cover_weight).sum(-1) for side in (left, right)]
     least = jnp.minimum(*covers)
@@ -73,7 +92,7 @@ def best_splits(
     best = jnp.argmax(jnp.where(valid, score, -jnp.inf), axis=1)
 
     found, f, place = valid[slot, best], f[best], place[best]
-    any_missing = missing[slot, f].any(axis=(1, 2))
+    any_missing = missing[slot, f].nonzero().any(axis=1)
     side = jnp.where(any_missing, missing_left[best], (covers[0] > covers[1])[slot, best])
     own_bins, beyond = usable & (feature == f[:, None]), jnp.arange(n_bins) > place[:, None]
     after = local[slot, jnp.argmax(own_bins & beyond, axis=1)]
