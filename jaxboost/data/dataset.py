@@ -1,6 +1,6 @@
 """Rows with all that belongs to them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from jaxboost.data.features import read_features, read_marker
 from jaxboost.data.padding import padded_size
 from jaxboost.data.schema import Schema
 from jaxboost.data.tables import is_missing
+from jaxboost.devices import from_dlpack
 from jaxboost.pytrees import is_traced
 
 _RESERVED = {
@@ -27,7 +28,7 @@ class Data:
     """A table and its per-row arrays, matched by position. It keeps its bins between fits.
 
     Args:
-        X: A NumPy or JAX array, a pandas, Polars or Arrow table, or a SciPy sparse matrix.
+        X: A NumPy, JAX or DLPack array, a pandas, Polars or Arrow table, or a SciPy matrix.
         y: Targets of shape `(n,)` or `(n, m)`.
         weight: Finite and not negative.
         base_margin: Raw scores that the model adds to, of shape `(n,)` or `(n, outputs)`.
@@ -47,14 +48,14 @@ class Data:
         group: Any = None,
         missing: float | None = None,
     ) -> None:
-        self.X, self.missing = X, read_marker(missing)
-        shape = getattr(X, "shape", ())
+        self.X, self.missing = _own_array("X", X), read_marker(missing)
+        shape = getattr(self.X, "shape", ())
         n = self.n_rows = shape[0] if len(shape) == 2 else self.features[0].shape[0]
         self.y = None if y is None else _drop_single_column(per_row("y", y, n))
         self.weight = None if weight is None else _read_weight(weight, n)
         self.base_margin = None if base_margin is None else _read_margin(base_margin, n)
         self.extras = _read_extras(extras, n)
-        self.group = None if group is None else _read_group(group, n)
+        self.group_ids, self.group = (None, None) if group is None else _read_group(group, n)
         self.padded_rows = padded_size(n)  # folds raise it, to share one compiled program
         self.bins: dict[Any, Any] = {}
 
@@ -71,6 +72,10 @@ class Data:
                 "Use the same marker for both."
             )
         return read_features(self.X, schema)[0]
+
+    def map_rows(self, fn: Callable[["Data"], Any]) -> Any:
+        """`fn(self)`, for a function of the features with a result for each row."""
+        return fn(self)
 
     def __len__(self) -> int:
         return self.n_rows
@@ -93,6 +98,17 @@ def as_data(X: Any, y: Any = None, **parts: Any) -> Data:
     return X
 
 
+def _own_array(name: str, values: Any) -> Any:
+    if isinstance(values, jax.Array) and not is_traced(values) and not values.is_fully_addressable:
+        if values.is_fully_replicated:
+            return values.addressable_data(0)
+        raise ValueError(
+            f"{name} has rows in other processes. Each process passes only its own rows, and "
+            "mesh= to train."
+        )
+    return from_dlpack(values)
+
+
 def per_row(name: str, values: Any, n_rows: int) -> Any:
     """A numeric array with one entry for each row: in NumPy, unless it is traced."""
     values = jax.numpy.asarray(values) if is_traced(values) else _to_numbers(name, values)
@@ -105,6 +121,7 @@ def per_row(name: str, values: Any, n_rows: int) -> Any:
 
 
 def _to_numbers(name: str, values: Any) -> np.ndarray:
+    values = _own_array(name, values)
     if sparse.issparse(values):
         values = values.toarray()
     if isinstance(values, np.ma.MaskedArray) and values.mask.any():
@@ -179,11 +196,11 @@ def _read_extras(extras: Any, n_rows: int) -> dict[str, Any]:
     return {name: per_row(f"extras[{name!r}]", values, n_rows) for name, values in extras.items()}
 
 
-def _read_group(group: Any, n_rows: int) -> np.ndarray:
-    """Ids from 0 up, in the order of the given ones."""
+def _read_group(group: Any, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct ids in order, and each row's position among them."""
     if is_traced(group):
         raise TypeError("group cannot be traced: it sets the shape of the program. Close over it.")
-    ids = _drop_single_column(np.asarray(group))
+    ids = _drop_single_column(np.asarray(_own_array("group", group)))
     if ids.shape != (n_rows,):
         raise ValueError(
             f"group has shape {ids.shape}, but X has {n_rows:,} rows. Give one id a row; for "
@@ -192,7 +209,8 @@ def _read_group(group: Any, n_rows: int) -> np.ndarray:
     if ids.dtype.kind == "f":
         _refuse_rows("group", ids, np.isnan(ids), "Every row needs a group.")
     try:
-        return np.unique(ids, return_inverse=True)[1].astype(np.int32)
+        distinct, position = np.unique(ids, return_inverse=True)
+        return distinct, position.astype(np.int32)
     except TypeError:
         raise ValueError(
             "group has missing or mixed ids. Give every row a number, or a string."

@@ -103,8 +103,8 @@ def _read_jax(X: Shaped[Array, "rows features"], missing: float | None) -> Matri
     if jnp.issubdtype(X.dtype, jnp.integer) and X.dtype.itemsize > 2:
         if isinstance(X, jax.core.Tracer):
             X = X.astype(float)
-        elif (host := tables.as_floats(np.asarray(X))).dtype == np.float64:
-            return tables.blank(host, missing)
+        elif tables.as_floats(np.array([X.min(initial=0), X.max(initial=0)])).dtype == np.float64:
+            return tables.blank(np.asarray(X, np.float64), missing)
         else:
             X = X.astype(jnp.float32)
     elif X.dtype not in _FLOATS:

@@ -1,32 +1,32 @@
 """A fitted model."""
 
 import os
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import register_dataclass
 
 from jaxboost.data.dataset import Data, as_data
-from jaxboost.data.matrix import as_matrix, count_rows, to_device
-from jaxboost.kernels import choose_kernels, linear_maps
+from jaxboost.data.matrix import as_matrix, count_rows
+from jaxboost.devices import find_device, stays_in_jax
 from jaxboost.kernels.cpu.traversal import host_forest, walk_on_host
 from jaxboost.kernels.forest import Forest, compact
 from jaxboost.model import files
 from jaxboost.model.importances import importances
 from jaxboost.model.linear import Linear
 from jaxboost.model.linking import apply_link, apply_link_on_host
+from jaxboost.model.running import beside, leaves_in_jax, scores_in_jax
 from jaxboost.model.shap import shap_values
 from jaxboost.model.spec import Spec, UnsavedLink, margin_rows
 from jaxboost.model.table import trees_table
 from jaxboost.native import thread_count
+from jaxboost.placement import Placement, choose_placement
 from jaxboost.pytrees import as_real, is_traced, static
-
-_predict = jax.jit(linear_maps.predict, static_argnums=(0, 3))
 
 
 @register_dataclass
@@ -82,7 +82,13 @@ class Model:
         return self.forest.root.shape[-1] // self.spec.trees_per_round
 
     def predict(
-        self, X: Any, *, base_margin: Any = None, extras: Any = None, n_rounds: int | None = None
+        self,
+        X: Any,
+        *,
+        base_margin: Any = None,
+        extras: Any = None,
+        n_rounds: int | None = None,
+        device: Any = None,
     ) -> Any:
         """Predictions through the link: JAX arrays for a JAX `X`, and NumPy arrays otherwise.
 
@@ -91,6 +97,7 @@ class Model:
             base_margin: Needed if training had one.
             extras: Those that the link names.
             n_rounds: Use the first rounds only. By default, those up to `best_iteration`.
+            device: As in `fit`. By default where JAX has put X, or else its default device.
         """
         link = self.spec.link
         if isinstance(link, UnsavedLink):
@@ -99,49 +106,49 @@ class Model:
                 "Pass it to jb.load(path, link=...), or use predict_raw."
             )
         data = as_data(X, base_margin=base_margin, extras=extras)
-        raw = self.predict_raw(data, n_rounds=n_rounds)
+        raw = self.predict_raw(data, n_rounds=n_rounds, device=device)
         if isinstance(raw, jax.Array) or is_traced(data.extras):
             return apply_link(link, raw, data.extras, self.loss_params)
-        if any(self.spec.offset):
-            with jax.enable_x64(True):
-                return apply_link_on_host(link, raw, data.extras, self.loss_params)
-        return apply_link_on_host(link, raw, data.extras, self.loss_params)
+        with nullcontext() if device is None else jax.default_device(find_device(device)):
+            if any(self.spec.offset):
+                with jax.enable_x64(True):
+                    return apply_link_on_host(link, raw, data.extras, self.loss_params)
+            return apply_link_on_host(link, raw, data.extras, self.loss_params)
 
-    def predict_raw(self, X: Any, *, base_margin: Any = None, n_rounds: int | None = None) -> Any:
+    def predict_raw(
+        self, X: Any, *, base_margin: Any = None, n_rounds: int | None = None, device: Any = None
+    ) -> Any:
         """Raw scores, before the link: `(n,)`, or `(n, outputs)`. NumPy results are float64."""
         data, spec = self._with_margin(X, base_margin, "predict"), self.spec
-        features, k = data.aligned(spec.schema), len(spec.offset)
+        (features, placement), k = self._place(data, device), len(spec.offset)
         matrix, n_trees = as_matrix(features, spec.schema), self._count_trees(n_rounds)
-        on_host = self._runs_on_host(features)
+        on_host = self._runs_on_host(features, placement)
         if self.linear is not None:
             scores = self.linear.scores(features)
         elif on_host:
             scores = np.empty((k, count_rows(matrix)))
             self._walk(matrix, n_trees, scores, np.empty((0, 0), np.int32))
         elif len(self.forest.root):
-            forest, kernels = _first_trees(self.forest, n_trees), choose_kernels(n_jobs=spec.n_jobs)
-            scores = _predict(kernels, forest, to_device(matrix, len(data)), k)
+            forest = _first_trees(self.forest, n_trees)
+            scores = scores_in_jax(forest, matrix, k, placement, spec.n_jobs)
         else:
             scores = jnp.zeros((k, len(data)))
         scores = self._add_base(scores, data)
-        return _like(data, scores.T if spec.n_outputs else scores[0])
+        return _like(data, scores.T if spec.n_outputs else scores[0], placement)
 
-    def apply(self, X: Any, *, n_rounds: int | None = None) -> Any:
+    def apply(self, X: Any, *, n_rounds: int | None = None, device: Any = None) -> Any:
         """The leaf that each row reaches in each tree: `(n, trees)` node numbers."""
         self.require_trees("apply")
         data, spec = as_data(X), self.spec
-        features, n_trees = data.aligned(spec.schema), self._count_trees(n_rounds)
+        (features, placement), n_trees = self._place(data, device), self._count_trees(n_rounds)
         matrix = as_matrix(features, spec.schema)
-        if self._runs_on_host(features):
+        if self._runs_on_host(features, placement):
             leaves = np.empty((n_trees, len(data)), np.int32)
             self._walk(matrix, n_trees, np.empty((0, 0)), leaves)
         else:
-            arguments = jax.lax.stop_gradient(
-                (jax.device_put(self.forest), to_device(matrix, len(data)))
-            )
-            leaves = choose_kernels(n_jobs=spec.n_jobs).traverse(*arguments)
+            leaves = leaves_in_jax(self.forest, matrix, placement, spec.n_jobs)
             leaves = leaves if is_traced(n_trees) else leaves[:n_trees]
-        return _like(data, leaves.T)
+        return _like(data, leaves.T, placement)
 
     def importances(self, kind: str = "gain", *, n_rounds: int | None = None) -> np.ndarray:
         """One number for each feature, not normalised, and zero if no split uses it.
@@ -168,7 +175,7 @@ class Model:
         threads = thread_count(spec.n_jobs)
         values = shap_values(forest, matrix, len(spec.offset), spec.schema.n_features, threads)
         values[:, :, -1] = self._add_base(values[:, :, -1].T, data).T
-        return _like(data, values if spec.n_outputs else values[:, 0])
+        return _like(data, values if spec.n_outputs else values[:, 0], choose_placement([data.X]))
 
     def trees_table(self, *, n_rounds: int | None = None) -> dict[str, Any]:
         """A row for each node, as a dict of columns for pandas, Polars or Arrow."""
@@ -224,16 +231,19 @@ class Model:
             )
         return int(n_rounds) * self.spec.trees_per_round
 
-    def _runs_on_host(self, features: Any) -> bool:
+    def _place(self, data: Data, device: Any) -> tuple[Any, Placement]:
+        """The features, moved if they have to be. Sharded ones are read where they are."""
+        features, placement = data.aligned(self.spec.schema), choose_placement([data.X], device)
+        return placement.take(features) if placement.mesh is None else features, placement
+
+    def _runs_on_host(self, features: Any, placement: Placement) -> bool:
         if self.forest.root.ndim != 1:
             raise ValueError(
                 "This is a batch of models from jax.vmap. Use "
                 "jax.vmap(lambda m: m.predict(X))(models), or take one out with "
                 "jax.tree.map(lambda a: a[i], models)."
             )
-        if self._is_traced or isinstance(features, jax.core.Tracer):
-            return False
-        return not isinstance(features, jax.Array) or features.device.platform == "cpu"
+        return not (self._is_traced or stays_in_jax(features)) and placement.platform == "cpu"
 
     @cached_property
     def _is_traced(self) -> bool:
@@ -269,17 +279,17 @@ def load(path: str | os.PathLike[str], link: Any = None) -> Model:
     return Model(**files.read(path, link))
 
 
-def _like(data: Data, result: Any) -> Any:
+def _like(data: Data, result: Any, placement: Placement) -> Any:
     if is_traced(result):
         return result
     if isinstance(data.X, jax.Array):
-        return jnp.asarray(as_real(result) if result.dtype.kind == "f" else result)
+        return beside(data.X, as_real(result) if result.dtype.kind == "f" else result, placement)
     return np.asarray(result)
 
 
 def _first_trees(forest: Forest, n_trees: Any) -> Forest:
     """Silence the later trees, as their number may be traced."""
-    forest = jax.device_put(forest)
-    end = jnp.append(forest.root, len(forest.nodes.left))[n_trees]
-    used = jnp.arange(len(forest.nodes.left)) < end
+    xp = jnp if is_traced((forest, n_trees)) else np
+    end = xp.append(forest.root, len(forest.nodes.left))[n_trees]
+    used = xp.arange(len(forest.nodes.left)) < end
     return forest._replace(nodes=forest.nodes._replace(value=forest.nodes.value * used[:, None]))

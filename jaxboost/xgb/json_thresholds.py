@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -60,7 +61,7 @@ def check_thresholds(model: Model, forest: Forest) -> None:
 def check_rows(model: Model, forest: Forest, X: Any) -> None:
     """Refuse if any row would score differently as XGBoost reads it."""
     schema = model.spec.schema
-    ours = as_matrix(as_data(X).aligned(schema), schema)
+    ours = as_matrix(jax.device_get(as_data(X).aligned(schema)), schema)
     with np.errstate(over="ignore"):
         rounded = ours._replace(values=read_only(ours.values.astype(np.float32)))
     if change := _first_change(model, forest, ours, rounded):
