@@ -1,11 +1,27 @@
-"""Most of the suite's time is compilation, so its processes share what they compile."""
+"""Most of the suite's time is compilation, so make that cheap and share what is compiled."""
+
+import gc
 
 import jax
 import pytest
 
 
 @pytest.fixture(scope="session", autouse=True)
-def share_compiled_programs(request):
+def compile_cheaply(request):
+    # The tables are too small for optimised machine code to pay for itself.
+    jax.config.update("jax_disable_most_optimizations", True)
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(request.config.cache.mkdir("jax")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # Tracing makes millions of long-lived objects, which the collector would keep walking through.
+    gc.freeze()
+    gc.set_threshold(100_000)
+
+
+@pytest.fixture(scope="module")
+def optimised():
+    """Compile as a user's program does. JAX's caches in memory ignore this flag."""
+    jax.clear_caches()
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)

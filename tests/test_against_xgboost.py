@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose
 import jaxboost as jb
 from tests.naive import trees
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 LOSSES = {
     "reg:squarederror": lambda pred, y: (pred - y) ** 2 / 2,
     "binary:logistic": lambda pred, y: jnp.logaddexp(0, pred) - y * pred,
