@@ -195,7 +195,8 @@ def _score_cuts(
             g_left, h_left = g[U(j)] + g_extra, h[U(j)] + h_extra
             left = g_left * g_unit, h_left * h_unit
             right = (g_total - g_left) * g_unit, (h_total - h_left) * h_unit
-            ordered = j < len(scores) - 1  # the last cut parts only the missing values
+            # From the node's last occupied bin on, a cut parts only the missing values.
+            ordered = (g[U(j)] != g[len(scores) - 1]) | (h[U(j)] != h[len(scores) - 1])
             scores[U(j)] += split_score(left, right, limits, direction if ordered else 0.0)
 
 
