@@ -7,7 +7,11 @@ import numpy as np
 import pytest
 from sklearn import metrics as sk
 
+import jaxboost as jb
+from jaxboost.kernels.cpu import radix
+from jaxboost.kernels.sorting import argsort
 from jaxboost.metrics import Metric, as_metric
+from jaxboost.steps.tracing import trace
 
 N = 60
 rng = np.random.default_rng(0)
@@ -39,6 +43,56 @@ def score(name, prediction, y, weight=WEIGHT, **more):
 def test_matches_scikit_learn(name, prediction, y, reference):
     expected = reference(y, prediction, sample_weight=WEIGHT)
     assert score(name, prediction, y) == pytest.approx(expected, rel=1e-5)
+
+
+MANY = 50_000  # enough for the kernels, and for several threads
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_argsort_is_numpys_stable_sort(x64, monkeypatch):
+    monkeypatch.setattr(radix, "thread_count", lambda _: 3)
+    rng = np.random.default_rng(0)
+    real, whole = (np.float64, np.int64) if x64 else (np.float32, np.int32)
+    odd = rng.choice([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1, 1 + 1e-12], MANY)
+    values = np.where(rng.random(MANY) < 0.5, odd, rng.normal(size=MANY)).astype(real)
+    ids = rng.integers(-3, 3, MANY, whole) * (np.iinfo(whole).max // 3)
+    with jax.enable_x64(x64):
+        for n in (MANY, 100):
+            found = jax.jit(argsort)(ids[:n], values[:n])
+            np.testing.assert_array_equal(found, np.lexsort((values[:n], ids[:n])))
+        lists = values.reshape(5, 500, 20)
+        found = jax.jit(jax.vmap(jax.vmap(argsort)))(lists)
+    np.testing.assert_array_equal(found, np.argsort(lists, stable=True))
+
+
+def test_auc_of_a_large_set_under_transformations(monkeypatch):
+    monkeypatch.setattr(radix, "thread_count", lambda _: 3)
+    rng, auc = np.random.default_rng(0), as_metric("auc").fn
+    p, weight = rng.random((2, MANY), np.float32)
+    y = (rng.random(MANY) < p).astype(np.float32)
+    scores = np.stack([p, p.round(), p.round(3), 0 * p])  # with ties longer than a block
+    expected = [sk.roc_auc_score(y, s, sample_weight=weight) for s in scores]
+    found = jax.jit(jax.vmap(auc, (0, None, None)))(scores, y, weight)
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+    def tilted(t, auc=auc):
+        return auc(p, y, weight * (1 + t * p * y))
+
+    ends = [
+        tilted(t, lambda p, y, w: sk.roc_auc_score(y, p, sample_weight=w)) for t in (-0.01, 0.01)
+    ]
+    assert jax.jit(jax.grad(tilted))(0.0) == pytest.approx(np.diff(ends)[0] / 0.02, rel=1e-2)
+    on_gpu = jax.jit(auc).trace(p, y, weight).lower(lowering_platforms=("cuda",)).as_text()
+    assert "stablehlo.sort" in on_gpu and "custom_call" not in on_gpu
+    assert " at 0x" not in str(trace(auc, p, y, weight).program.jaxpr)
+
+
+@pytest.mark.parametrize("y", [2 * BINARY - 1, LABEL, P])
+def test_auc_refuses_labels_that_are_not_binary(y):
+    X = P[:, None]
+    with pytest.raises(ValueError, match=r"evals\['valid'\].*labels of 0 and 1.* in row \d"):
+        jb.fit(lambda p, y: (p - y) ** 2, X, y, evals={"valid": (X, y)}, eval_metric="auc")
+    assert y is P or np.isnan(score("auc", P, y))
 
 
 def naive_ndcg(y, k):

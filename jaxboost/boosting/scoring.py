@@ -106,6 +106,9 @@ def bind_evals(
     for name, rows in evals.items():
         with naming_set(name):
             check_eval_set(loss, rows, training, loss_params)
+            for metric in metrics:
+                if metric.check is not None and isinstance(rows.y, np.ndarray):
+                    metric.check(rows.y, n_outputs)
             X, size = rows.aligned(schema), rows.padded_rows
             features.append(
                 to_device(as_matrix(X, schema), size)

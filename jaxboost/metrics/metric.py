@@ -17,6 +17,8 @@ class Metric:
         name: The key in `Model.history`. Defaults to the function's name.
         ignores_zero_weight: A promise that rows of weight zero never change the value. The set may
             then be padded, so that one of a slightly different size does not recompile.
+        check: `check(y, n_outputs)` raises an error for targets that the metric cannot score. It
+            gets each set's as a NumPy array before training, unless they are traced.
     """
 
     fn: Callable[..., Any]
@@ -24,6 +26,7 @@ class Metric:
     _: KW_ONLY
     name: str | None = None
     ignores_zero_weight: bool = False
+    check: Callable[[Any, int | None], None] | None = None
 
     @property
     def label(self) -> str:

@@ -52,7 +52,8 @@ def _named(name: str) -> Metric:
                 "integer, as in 'ndcg@10'."
             )
         fn = _with_cutoff(fn, int(cutoff))
-    return Metric(fn, base in _MAXIMIZED, name=name, ignores_zero_weight=True)
+    check = ordering.check_labels if base in ("auc", "aucpr") else None
+    return Metric(fn, base in _MAXIMIZED, name=name, ignores_zero_weight=True, check=check)
 
 
 def _with_cutoff(fn: Callable[..., Any], k: int) -> Callable[..., Any]:

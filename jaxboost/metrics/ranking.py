@@ -5,10 +5,10 @@ and scores 1 if it has no relevant row. Rows of weight zero are left out.
 """
 
 import jax.numpy as jnp
-from jax import lax
 from jax.ops import segment_max, segment_sum
 from jaxtyping import Array, Float, Int
 
+from jaxboost.kernels.sorting import argsort
 from jaxboost.metrics import runs
 
 Column = Float[Array, " n"]
@@ -49,8 +49,9 @@ def ndcg(
     ids, n = _ids(prediction, y, weight, group), len(y)
     y = y.astype(weight.dtype)
     gains = gain(y, segment_max(y, ids, n + 1)[ids])
-    sorted_ids, score, ranked = lax.sort((ids, -prediction, gains), num_keys=2, is_stable=False)
-    ideal = -lax.sort((ids, -gains), num_keys=2, is_stable=False)[1]
+    order = argsort(ids, -prediction)
+    sorted_ids, score, ranked = ids[order], prediction[order], gains[order]
+    ideal = gains[argsort(ids, -gains)]
     worth = discount(jnp.arange(n) - runs.first(runs.starts(sorted_ids)), k or n)
     tie = runs.first(runs.starts(sorted_ids, score))
     shared = _sum_by(tie, ranked)[tie] / _sum_by(tie, jnp.ones_like(ranked))[tie]
@@ -64,7 +65,8 @@ def mean_average_precision(
 ) -> Scalar:
     """The precision at each relevant row (y > 0) of the top `k`, over the most there could be."""
     ids, n = _ids(prediction, y, weight, group), len(y)
-    sorted_ids, score, hit = lax.sort((ids, -prediction, y > 0), num_keys=2, is_stable=False)
+    order = argsort(ids, -prediction)
+    sorted_ids, score, hit = ids[order], prediction[order], y[order] > 0
     top, tie_start = runs.first(runs.starts(sorted_ids)), runs.starts(sorted_ids, score)
     low, high = runs.first(tie_start), runs.last(tie_start) + 1
     hits, row = jnp.pad(jnp.cumsum(hit), (1, 0)), jnp.arange(n)

@@ -11,6 +11,7 @@ from jax.scipy.special import gammaln
 from jaxtyping import Array, Float
 
 from jaxboost import losses
+from jaxboost.kernels.sorting import argsort
 from jaxboost.metrics import Metric, as_metric, ordering, pointwise, ranking, runs
 from jaxboost.xgb.derivatives import risk_sets
 from jaxboost.xgb.objectives import DEFAULT_TOP, Objective
@@ -124,7 +125,7 @@ def _over_classes(binary: Callable[..., Scalar]) -> Callable[..., Scalar]:
 
 def _interpolated_precision(score: Column, y: Column, weight: Column) -> Scalar:
     """The area under precision and recall, with false hits linear in hits across each tie."""
-    order = jnp.argsort(-score)
+    order = argsort(-score)
     hit, seen = (jnp.pad(jnp.cumsum(w[order]), (1, 0)) for w in (weight * y, weight))
     tie_start = runs.starts(score[order])
     before, after = runs.first(tie_start), runs.last(tie_start) + 1
@@ -143,7 +144,7 @@ def _by_group(base: str, k: int, exp_gain: bool, minus: bool) -> Callable[..., S
     score = ranking.ndcg if base == "ndcg" else ranking.mean_average_precision
 
     def fn(prediction: Column, y: Column, weight: Column, group: Any = None) -> Scalar:
-        place = jnp.argsort(jnp.argsort(-prediction))  # ties keep the order of the input
+        place = argsort(argsort(-prediction))  # ties keep the order of the input
         y = y if exp_gain else jnp.log2(1 + y)
         value = score(-place.astype(weight.dtype), y, weight, group, k=k)
         if minus:  # a group with no relevant row scores 0, not 1
