@@ -20,7 +20,8 @@ class Scale(NamedTuple):
 
     def to_whole(self, values: Float[Array, "... lanes"], bits: int) -> Float[Array, "... lanes"]:
         """Whole numbers of size at most `2**bits`."""
-        return jnp.round(values * self.inverse * 2.0 ** (bits - 1))
+        # Clipping also keeps XLA from multiplying the two factors first, which could overflow.
+        return jnp.round(jnp.clip(values * self.inverse, -2, 2) * 2.0 ** (bits - 1))
 
     def from_whole(self, sums: Float[Array, "... lanes"], bits: int) -> Float[Array, "... lanes"]:
         return sums * 2.0 ** (1 - bits) * self.power
