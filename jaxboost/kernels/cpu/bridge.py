@@ -21,9 +21,16 @@ from numba.np.arrayobj import populate_array
 from jaxboost.data.wide import Wide
 from jaxboost.kernels.cpu.threads import run_parts, start_workers
 from jaxboost.native import SOURCES, intrinsic, read_only
+from jaxboost.platforms import only_on
 
 _TARGET = "jaxboost_task"
 _WORD = ir.IntType(64)
+
+_needs_cpu = only_on(
+    "cpu",
+    "This program was traced with the Numba kernels, which run only on a CPU, and is being "
+    "compiled for another platform. Pass kernels='xla' to fit, or trace it on that platform.",
+)
 
 # A hash table from a task's key to its address. One more row has that of the workers' board.
 _SLOTS = 4096
@@ -68,7 +75,7 @@ def run(task: Any, threads: Any, reads: tuple, updates: tuple = (), writes: tupl
         input_output_aliases={1 + n_reads + i: i for i in range(len(updated))},
         vmap_method="sequential",
     )
-    operands = map(jax.numpy.asarray, [header, *jax.tree.leaves(reads), *updated])
+    operands = map(jax.numpy.asarray, [_needs_cpu(header), *jax.tree.leaves(reads), *updated])
     return jax.tree.unflatten(structure, call(*operands))
 
 
