@@ -93,7 +93,9 @@ def compile_kernel(kernel: Any, dtypes: tuple[np.dtype, ...]) -> Any:
 
 
 @functools.lru_cache
-def to_ptx(kernel: Any, grid: Grid, sizes: tuple[int, ...], dtypes: tuple[np.dtype, ...], n_updates: int) -> str:
+def to_ptx(
+    kernel: Any, grid: Grid, sizes: tuple[int, ...], dtypes: tuple[np.dtype, ...], n_updates: int
+) -> str:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     machine = binding.Target.from_triple(_TRIPLE).create_target_machine(cpu=_OLDEST_CHIP, opt=3)
@@ -102,7 +104,9 @@ def to_ptx(kernel: Any, grid: Grid, sizes: tuple[int, ...], dtypes: tuple[np.dty
     # Only this GPU sees the memory, and it runs an atomic for the whole system more slowly.
     code = compiled.inspect_llvm().replace(" monotonic", ' syncscope("device") monotonic')
     module = binding.parse_assembly(code)
-    entry = binding.parse_assembly(_entry(kernel.__name__, body, grid, sizes, len(dtypes), n_updates))
+    entry = binding.parse_assembly(
+        _entry(kernel.__name__, body, grid, sizes, len(dtypes), n_updates)
+    )
     for part in (module, entry):
         part.triple, part.data_layout = _TRIPLE, str(machine.target_data)
     module.link_in(entry)

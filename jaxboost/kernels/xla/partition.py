@@ -13,6 +13,7 @@ from jaxboost.kernels.xla.integers import log2_ceil
 from jaxboost.kernels.xla.lookup import bin_of, sends_right
 
 _ROUTE_TILE = 1024
+_SHORT_CHUNK, _LONG_CHUNK = 1 << 16, 1 << 21
 
 
 class Spans(NamedTuple):
@@ -69,7 +70,7 @@ def chunk_shape(n_rows: int, n_spans: int, tile: int, most_rows: int) -> tuple[i
 
     Every chunk costs a GPU a round trip to the host, and a few rows cost as much as a whole chunk.
     """
-    rows = max(1, min(max(n_rows // 8, 1 << 16), 1 << 21, most_rows))
+    rows = max(1, min(max(n_rows // 8, _SHORT_CHUNK), _LONG_CHUNK, most_rows))
     tile = min(1 << log2_ceil(min(tile, max(64, n_rows // 16))), 1 << (rows.bit_length() - 1))
     return min(rows // tile, -(-n_rows // tile) + n_spans // 2), tile
 
@@ -104,7 +105,7 @@ def separate(
 
     Right rows fill it from the end, so one pass is enough.
     """
-    shape = chunk_shape(bins.n_rows, len(spans.length), _ROUTE_TILE, bins.n_rows * 4)
+    shape = chunk_shape(bins.n_rows, len(spans.length), _ROUTE_TILE, _LONG_CHUNK)
 
     def move(state: tuple[Array, Array], read: Callable[[Array], Chunk]) -> tuple[Array, Array]:
         rows, n_right = state
