@@ -1,6 +1,7 @@
 """Whatever is passed as X gives the right numbers, or an error that names the column."""
 
 import datetime as dt
+import io
 import json
 from decimal import Decimal
 
@@ -15,6 +16,7 @@ import scipy.sparse
 from numpy import inf, nan
 from numpy.testing import assert_array_equal
 
+from jaxboost.data import floats, tables
 from jaxboost.data.features import read_features
 from jaxboost.data.schema import Schema
 
@@ -181,6 +183,63 @@ def test_untidy_tables_give_the_clean_result():
     ):
         assert_array_equal(read(X), [[1, 1], [3, 0]])
         assert schema_of(X) == schema_of(clean)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
+def test_a_spreadsheets_csv_gives_the_clean_names(encoding):
+    saved = '"age","job"\r\n1,"b"\r\n3,"a"\r\n'.encode("utf-8-sig")
+    X = pd.read_csv(io.StringIO(saved.decode(encoding)))
+    assert schema_of(X) == schema_of(pd.DataFrame({"age": [1, 3], "job": ["b", "a"]}))
+
+
+@pytest.mark.parametrize(
+    "spell", ["{}.5", "{},25", "${},000", "{}%", "19{}-01-31", "31/01/19{} 10:00", " {}"]
+)
+def test_numbers_and_dates_loaded_as_text_are_pointed_out(table, spell):
+    values = [spell.format(i) for i in range(10, 60)]
+    with pytest.warns(UserWarning, match=r"Column 'x' of X is text.* It also holds '\?'"):
+        read(table(x=[*values, "?"]))
+    assert schema_of(pd.DataFrame({"x": pd.Categorical(values)})).n_levels[0] == 50
+
+
+def test_ids_as_text_are_levels_with_no_warning():
+    X = pd.DataFrame({"zip": [f"{i:05}" for i in range(50)], "area": [f"R{i}" for i in range(50)]})
+    assert_array_equal(schema_of(X).n_levels, [50, 50])
+
+
+@pytest.mark.parametrize("respelt", [" a", "A"])
+def test_a_respelt_level_is_pointed_out(respelt):
+    schema = schema_of(pd.DataFrame({"x": ["a", "b"]}))
+    with pytest.warns(UserWarning, match=f"Column 'x' of X holds '{respelt}'.* had 'a'"):
+        assert_array_equal(read(pd.DataFrame({"x": [respelt, "b"]}), schema), [[nan], [1]])
+
+
+@pytest.mark.parametrize(("last", "dtype"), [(2**24, np.float32), (2**24 + 1, np.float64)])
+def test_a_table_read_in_pieces_on_threads(table, last, dtype, monkeypatch):
+    for module in (floats, tables):
+        monkeypatch.setattr(module, "thread_count", lambda _: 3)
+    monkeypatch.setattr(tables, "_ROWS_WORTH_THREADS", 0)
+    monkeypatch.setattr(floats, "_TILE_ROWS", 700)
+    monkeypatch.setattr(floats, "_TILE_CELLS", 1400)
+    ids, codes = np.append(np.arange(5000), last), np.append(np.arange(5000) % 2, 2)
+    late = np.where(codes == 2, 1, nan).astype(np.float32)
+    X = table(id=ids, level=categories(np.array(["a", "b", "c"])[codes]), late=late)
+    expected = np.column_stack([ids, codes, late])
+    assert_array_equal(read(X), expected)
+    assert_array_equal(read(X, missing=4999), np.where(expected == 4999, nan, expected))
+    assert read(ids.reshape(3, -1).T).dtype == dtype
+    assert_array_equal(read(ids.reshape(3, -1).T), ids.reshape(3, -1).T)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_pandas_table_of_one_float_type_is_not_copied(order):
+    values = np.arange(9.0).reshape(3, 3).copy(order)
+    values.flags.writeable = False
+    X = pd.DataFrame(values, copy=False)
+    assert np.shares_memory(read(X), values)
+    assert_array_equal(read(X), values)
+    assert_array_equal(read(X[::-1]), values[::-1])
+    assert_array_equal(read(X, schema_of(X[[2, 0, 1]])), values[:, [2, 0, 1]])
 
 
 def test_intervals_are_levels():

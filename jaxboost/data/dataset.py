@@ -9,9 +9,9 @@ import numpy as np
 from scipy import sparse
 
 from jaxboost.data.features import read_features, read_marker
+from jaxboost.data.objects import is_missing
 from jaxboost.data.padding import padded_size
 from jaxboost.data.schema import Schema
-from jaxboost.data.tables import is_missing
 from jaxboost.devices import from_dlpack
 from jaxboost.pytrees import is_traced
 

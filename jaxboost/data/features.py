@@ -12,6 +12,8 @@ import scipy.sparse
 from jaxtyping import Array, Float, Shaped
 
 from jaxboost.data import tables
+from jaxboost.data.floats import as_floats, blank, can_hold
+from jaxboost.data.objects import read_objects
 from jaxboost.data.schema import KINDS, Schema
 
 Matrix = Float[np.ndarray, "rows features"] | Float[Array, "rows features"] | scipy.sparse.csr_array
@@ -77,17 +79,17 @@ def _read_array(X: Any, missing: float | None) -> Float[np.ndarray, "rows featur
             array = _read_objects(np.asarray(X, dtype=object))
         else:
             _check_real(array.dtype)
-            array = tables.as_floats(array)
+            array = as_floats(array)
     flags = array.flags
     if not (flags.forc and flags.aligned):
         array = array.copy(order="K")
-    return tables.blank(array, missing)
+    return blank(array, missing)
 
 
 def _read_objects(array: Shaped[np.ndarray, "rows features"]) -> Float[np.ndarray, "rows features"]:
     matrix = np.empty(array.shape, order="F")
     for j, values in enumerate(array.T):
-        column = tables.read_objects(values.tolist(), j)
+        column = read_objects(values.tolist(), j)
         if column.kind not in ("number", "empty"):
             raise ValueError(
                 f"Column {j} of X holds {KINDS[column.kind]}, but an array must hold numbers. "
@@ -103,13 +105,13 @@ def _read_jax(X: Shaped[Array, "rows features"], missing: float | None) -> Matri
     if jnp.issubdtype(X.dtype, jnp.integer) and X.dtype.itemsize > 2:
         if isinstance(X, jax.core.Tracer):
             X = X.astype(float)
-        elif tables.as_floats(np.array([X.min(initial=0), X.max(initial=0)])).dtype == np.float64:
-            return tables.blank(np.asarray(X, np.float64), missing)
+        elif as_floats(np.array([X.min(initial=0), X.max(initial=0)])).dtype == np.float64:
+            return blank(np.asarray(X, np.float64), missing)
         else:
             X = X.astype(jnp.float32)
     elif X.dtype not in _FLOATS:
         X = X.astype(jnp.float32)
-    return jnp.where(missing == X, jnp.nan, X) if tables.can_hold(X.dtype, missing) else X
+    return jnp.where(missing == X, jnp.nan, X) if can_hold(X.dtype, missing) else X
 
 
 def _read_sparse(X: Any, missing: float | None) -> scipy.sparse.csr_array:
@@ -123,7 +125,7 @@ def _read_sparse(X: Any, missing: float | None) -> scipy.sparse.csr_array:
     if not matrix.has_canonical_format:
         matrix = matrix.copy()
         matrix.sum_duplicates()
-    matrix.data = tables.blank(np.ascontiguousarray(tables.as_floats(matrix.data)), missing)
+    matrix.data = blank(np.ascontiguousarray(as_floats(matrix.data)), missing)
     return matrix
 
 

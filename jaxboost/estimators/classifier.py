@@ -11,7 +11,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
 from jaxboost.data.dataset import Data
-from jaxboost.data.tables import is_missing
+from jaxboost.data.objects import is_missing
 from jaxboost.estimators.base import Estimator
 from jaxboost.estimators.probabilities import probabilities, with_probabilities
 from jaxboost.losses import Loss, logistic, softmax

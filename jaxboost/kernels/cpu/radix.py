@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
+from jaxboost.data.wide import Wide
 from jaxboost.kernels.cpu.bridge import empty, run
 from jaxboost.native import U, inline, kernel, share, thread_count
 
@@ -25,8 +26,7 @@ def radix_order(keys: list[tuple[UInt32[Array, " n"], int]]) -> Int[Array, " n"]
     n = len(keys[0][0])
     threads = _threads_for(n)
     room, counts = empty((n,), "int64"), empty((threads, _DIGITS), np.int32)
-    items = empty((0,), "int64")  # a row's number in the low half, and its key in the high half
-    items = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), items)
+    items = Wide(np.zeros((0, 2), np.uint32), "int64")  # a row in the low half, its key in the high
     for key, bits in reversed(keys):
         (items,) = run(_attach, threads, (key, items), writes=(room,))
         for shift in np.arange(32, 32 + bits, _DIGIT_BITS, dtype=np.int32):
@@ -45,7 +45,7 @@ def _attach(thread: int, threads: int, key: Any, earlier: Any, items: Any) -> No
     begin, end = share(len(items), thread, threads)
     for i in range(begin, end):
         row = earlier[U(i)] & 0xFFFFFFFF if len(earlier) else i
-        items[U(i)] = np.int64(key[U(row)]) << 32 | row
+        items[U(i)] = U(key[U(row)]) << U(32) | U(row)
 
 
 @kernel
