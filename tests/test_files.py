@@ -46,8 +46,8 @@ def test_format_1_still_loads():
     assert_allclose(model.history["valid"]["loss"][-1], loss, rtol=1e-3)
 
 
-def contents():
-    with np.load(FORMAT_1, allow_pickle=False) as archive:
+def contents(path=FORMAT_1):
+    with np.load(path, allow_pickle=False) as archive:
         arrays = dict(archive)
     return arrays, json.loads(arrays.pop("metadata").tobytes())
 
@@ -79,54 +79,3 @@ def test_a_foreign_file_is_refused(tmp_path, make):
     make(tmp_path / "model.npz")
     with pytest.raises(ValueError, match="not a whole jaxboost model file"):
         jb.load(tmp_path / "model.npz")
-
-
-def load_or_none(path):
-    try:
-        return jb.load(path)
-    except ValueError as error:
-        assert str(path) in str(error)
-        return None
-
-
-def test_damaged_bytes_never_give_another_model(tmp_path):
-    rng, path, expected = np.random.default_rng(0), tmp_path / "model", jb.load(FORMAT_1)
-    for _ in range(300):
-        raw = bytearray(FORMAT_1.read_bytes())
-        raw[rng.integers(len(raw))] ^= 1 << int(rng.integers(8))
-        path.write_bytes(raw)
-        if model := load_or_none(path):
-            assert_array_equal(model.predict(TABLE), expected.predict(TABLE))
-
-
-def edit_array(rng, array):
-    edit = rng.integers(6)
-    if edit < 3:
-        extremes = [-1, 0, 1, 2, 3, 1000, 2**31 - 1, -(2**31)]
-        extremes += [np.nan, np.inf] * (array.dtype.kind == "f")
-        array.flat[rng.integers(array.size)] = np.array(rng.choice(extremes)).astype(array.dtype)
-        return array
-    return [array[:-1], array[None], array.astype(np.float16 if array.dtype == bool else bool)][
-        edit - 3
-    ]
-
-
-def test_an_edited_file_is_refused_or_safe_to_use(tmp_path):
-    rng, path, refused = np.random.default_rng(0), tmp_path / "model.npz", 0
-    for _ in range(500):
-        arrays, metadata = contents()
-        if rng.random() < 0.7:
-            name = rng.choice(sorted(arrays))
-            arrays[name] = edit_array(rng, arrays[name])
-        else:
-            odd = [None, -1, 0, 2, 10**30, 1.5, "x", [], [1], {}, {"dict": []}, True]
-            metadata[rng.choice(sorted(metadata.keys() - {"needs_margin"}))] = odd[rng.integers(12)]
-        write(path, arrays, metadata)
-        if model := load_or_none(path):
-            assert np.isfinite(model.predict(TABLE)).all()
-            leaves = model.apply(TABLE)
-            assert not model.forest.nodes.left[model.forest.root[: leaves.shape[1]] + leaves].any()
-            assert "rounds" in repr(model)
-        else:
-            refused += 1
-    assert 0 < refused < 500

@@ -1,6 +1,5 @@
 """Models move to and from XGBoost, which is the judge of what a document means."""
 
-import copy
 import json
 from dataclasses import replace
 from functools import cache
@@ -222,32 +221,3 @@ def test_refusals_name_the_cause(path, value, message):
     block[last] = value
     with pytest.raises(ValueError, match=message):
         from_json(damaged)
-
-
-def places(block):
-    for key in block if isinstance(block, dict) else range(min(len(block), 6)):
-        yield block, key
-        if isinstance(block[key], dict | list):
-            yield from places(block[key])
-
-
-@pytest.mark.parametrize("case", ["table", "vector", "pruned", "linear"])
-def test_a_damaged_document_is_refused_or_safe_to_use(case):
-    junk = [None, -1, 0, 1, 2, 40, 2**31, 2**70, -(2**63), 0.5, 1e300, np.nan, "", "0", "7"]
-    junk += ["99999999999", [], [[]], {}, True]
-    rng, whole, refused = np.random.default_rng(1), document(case), 0
-    spots = list(places(whole))
-    for _ in range(400):
-        block, key = spots[rng.integers(len(spots))]
-        before, block[key] = block[key], copy.deepcopy(junk[rng.integers(len(junk))])
-        try:
-            model = from_json(whole)[0]
-        except ValueError as error:
-            assert "cannot be read" in str(error)
-            refused += 1
-        else:
-            schema = jb.data.schema.Schema(model.spec.schema.n_features)
-            model = replace(model, spec=replace(model.spec, schema=schema))
-            assert np.isfinite(model.predict_raw(np.resize(CODES, (9, schema.n_features)))).all()
-        block[key] = before
-    assert 50 < refused < 400

@@ -2,21 +2,21 @@
 
 import json
 import os
-import uuid
-import zipfile
-from pathlib import Path
 from typing import Any
+from zipfile import ZIP_STORED, ZipFile
 
 import jax
 import numpy as np
 
 from jaxboost.data.schema import Schema
 from jaxboost.data.wide import Wide
-from jaxboost.kernels.forest import Forest, Nodes, compact
+from jaxboost.kernels.forest import Forest, Nodes
 from jaxboost.losses.links import LINKS, link_name
+from jaxboost.model.atomic import replacing
 from jaxboost.model.linear import Linear
 from jaxboost.model.spec import Spec, UnsavedLink
-from jaxboost.model.validation import require, validate
+from jaxboost.model.validation import checked_trees, require, validate
+from jaxboost.native import read_only
 from jaxboost.pytrees import is_traced
 
 FORMAT, VERSION = "jaxboost", 1
@@ -36,7 +36,11 @@ def write(
 ) -> None:
     if is_traced((forest, linear)) or forest.root.ndim != 1:
         raise ValueError("Save one model at a time, outside jax.jit, jax.vmap and jax.grad.")
-    forest, extra = compact(forest), []
+    forest, extra = checked_trees(forest, spec), []
+    try:  # or a file that cannot be loaded would replace one that can
+        validate(forest, intercept, int(best_iteration), history, spec, linear)
+    except ValueError as error:
+        raise ValueError(f"This model cannot be saved: {error}.") from None
     metadata = {
         "format": FORMAT,
         "version": VERSION,
@@ -60,24 +64,8 @@ def write(
     arrays["metadata"] = np.frombuffer(json.dumps(metadata).encode(), np.uint8)
     del arrays["nodes"]
 
-    path = Path(path).resolve()
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            np.savez(
-                file, allow_pickle=False, **{name: np.asarray(a) for name, a in arrays.items()}
-            )
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            partial.chmod(path.stat().st_mode)
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(
-            error.errno, f"Could not save the model: {error.strerror}", str(path)
-        ) from None
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as file:
+        np.savez(file, allow_pickle=False, **{name: np.asarray(a) for name, a in arrays.items()})
 
 
 def read(path: str | os.PathLike[str], link: Any) -> dict[str, Any]:
@@ -103,20 +91,22 @@ def read(path: str | os.PathLike[str], link: Any) -> dict[str, Any]:
 def _read_arrays(file: Any) -> dict[str, np.ndarray]:
     """Arrays are views of the bytes that are there, so no declared size is ever allocated."""
     arrays = {}
-    with zipfile.ZipFile(file) as archive:
-        declared = sum(member.file_size for member in archive.infolist())
-        require(
-            declared <= os.fstat(file.fileno()).st_size, "it is compressed or overstates its size"
-        )
-        for name in archive.namelist():
-            with archive.open(name) as member:
+    with ZipFile(file) as archive:
+        entries = archive.infolist()
+        stored = [(e.compress_type, e.compress_size) == (ZIP_STORED, e.file_size) for e in entries]
+        require(stored, "it is compressed")
+        declared = sum(entry.file_size for entry in entries)
+        require(declared <= os.fstat(file.fileno()).st_size, "it overstates its size")
+        for entry in entries:
+            name = entry.filename.removesuffix(".npy")
+            with archive.open(entry) as member:
                 require(np.lib.format.read_magic(member) == (1, 0), f"{name} has an unknown header")
                 shape, by_column, dtype = np.lib.format.read_array_header_1_0(member)
                 require(dtype.kind in "biuf", f"{name} does not hold numbers")
                 array = np.frombuffer(member.read(), dtype).reshape(
                     shape, order="F" if by_column else "C"
                 )
-            arrays[name.removesuffix(".npy")] = array.astype(dtype.newbyteorder("="), order="C")
+            arrays[name] = read_only(array.astype(dtype.newbyteorder("="), order="C"))
     return arrays
 
 

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from jaxboost.data.dataset import Data, as_data
 from jaxboost.data.matrix import as_matrix, count_rows
 from jaxboost.devices import find_device, stays_in_jax
 from jaxboost.kernels.cpu.traversal import host_forest, walk_on_host
-from jaxboost.kernels.forest import Forest, compact
+from jaxboost.kernels.forest import Forest
 from jaxboost.model import files
 from jaxboost.model.importances import importances
 from jaxboost.model.linear import Linear
@@ -24,6 +24,7 @@ from jaxboost.model.running import beside, leaves_in_jax, scores_in_jax
 from jaxboost.model.shap import shap_values
 from jaxboost.model.spec import Spec, UnsavedLink, margin_rows
 from jaxboost.model.table import trees_table
+from jaxboost.model.validation import checked_trees
 from jaxboost.native import thread_count
 from jaxboost.placement import Placement, choose_placement
 from jaxboost.pytrees import as_real, is_traced, static
@@ -202,7 +203,7 @@ class Model:
         """The trees that `predict` would use, compact and in NumPy. Errors name the `use`."""
         self.require_trees(use)
         self.require_single(use)
-        return compact(self.forest, int(self._count_trees(n_rounds)))
+        return checked_trees(self.forest, self.spec, int(self._count_trees(n_rounds)))
 
     def _with_margin(self, X: Any, base_margin: Any, use: str) -> Data:
         data = as_data(X, base_margin=base_margin)
@@ -243,11 +244,15 @@ class Model:
                 "jax.vmap(lambda m: m.predict(X))(models), or take one out with "
                 "jax.tree.map(lambda a: a[i], models)."
             )
-        return not (self._is_traced or stays_in_jax(features)) and placement.platform == "cpu"
+        return self._is_checked and not stays_in_jax(features) and placement.platform == "cpu"
 
     @cached_property
-    def _is_traced(self) -> bool:
-        return is_traced((self.forest, self.best_iteration))
+    def _is_checked(self) -> bool:
+        """Validate the trees before a kernel first sees them. Traced ones cannot be read."""
+        if is_traced((self.forest, self.best_iteration)):
+            return False
+        checked_trees(self.forest, self.spec)
+        return True
 
     @cached_property
     def _host_forest(self) -> Forest:
@@ -258,6 +263,10 @@ class Model:
         walk_on_host(
             self._host_forest, matrix, n_trees, scores, leaves, thread_count(self.spec.n_jobs)
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The fields alone, so that a copy is checked anew."""
+        return {entry.name: getattr(self, entry.name) for entry in fields(self)}
 
     def __repr__(self) -> str:
         spec = self.spec

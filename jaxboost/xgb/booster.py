@@ -17,6 +17,7 @@ from jaxboost.boosting.evaluation import Scorer, make_scorer
 from jaxboost.data.padding import pad_rows
 from jaxboost.estimators.parameters import pickle_with_code
 from jaxboost.metrics import Metric
+from jaxboost.model.atomic import write_bytes
 from jaxboost.model.linking import apply_link_on_host
 from jaxboost.model.model import Model
 from jaxboost.model.spec import margin_rows
@@ -327,7 +328,7 @@ class Booster:
 
     def save_model(self, fname: str | os.PathLike[str]) -> None:
         """Write XGBoost's JSON."""
-        Path(fname).write_bytes(self.save_raw("ubj" if Path(fname).suffix == ".ubj" else "json"))
+        write_bytes(fname, self.save_raw("ubj" if Path(fname).suffix == ".ubj" else "json"))
 
     def load_model(self, fname: str | os.PathLike[str] | bytes | bytearray) -> None:
         """Read XGBoost's JSON from a path or from bytes."""

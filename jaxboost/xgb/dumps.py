@@ -1,5 +1,6 @@
 """A model's trees and explanations in XGBoost's layouts."""
 
+import json
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,8 @@ def texts(model: Model, with_stats: bool) -> list[str]:
             if node["Yes"]:
                 codes = node["Category"]
                 test = f"<{node['Split']:.9g}" if codes is None else f":{{{','.join(codes)}}}"
-                line = "[{Feature}{0}] yes={Yes},no={No},missing={Missing}".format(test, **node)
+                name = json.dumps(node["Feature"], ensure_ascii=False)[1:-1]  # as XGBoost escapes
+                line = "[{0}{1}] yes={Yes},no={No},missing={Missing}".format(name, test, **node)
                 stats = f",gain={node['Gain']:.9g}{stats}"
                 stack += [(child, depth + 1) for child in sorted((node["Yes"], node["No"]))[::-1]]
             lines.append("\t" * depth + f"{i}:{line}{stats * with_stats}\n")

@@ -46,7 +46,7 @@ def decode(content: bytes | bytearray) -> tuple[Model, dict[str, Any], dict[str,
     """The model, the parameters that training on would have to share, and the attributes."""
     try:
         parsed = json.loads(content)
-    except ValueError:
+    except (ValueError, RecursionError):
         raise ValueError(
             "This is not a whole JSON model. If XGBoost wrote it as UBJSON, its default, save it "
             "again under a name ending in .json."

@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,7 +13,9 @@ from scipy.special import expit
 from jaxboost.data.schema import Schema
 from jaxboost.data.wide import Wide
 from jaxboost.kernels.forest import Forest
+from jaxboost.limits import MAX_FEATURES, MAX_OUTPUTS
 from jaxboost.losses.links import LINKS
+from jaxboost.model.atomic import write_bytes
 from jaxboost.model.linear import Linear, no_trees
 from jaxboost.model.model import Model
 from jaxboost.model.spec import Spec
@@ -26,7 +27,6 @@ from jaxboost.xgb.json_thresholds import check_rows, check_thresholds
 from jaxboost.xgb.json_trees import read_trees, write_trees
 
 _VERSION = [3, 2, 0]
-_MOST_OUTPUTS = 1 << 20
 _RAW_OBJECTIVE = {"name": "reg:squarederror", "reg_loss_param": {"scale_pos_weight": "1"}}
 _OBJECTIVES = {
     None: "reg:squarederror reg:linear reg:squaredlogerror reg:absoluteerror reg:quantileerror "
@@ -47,7 +47,7 @@ def export_xgboost(model: Model, path: str | os.PathLike[str], X: Any = None) ->
     XGBoost rounds features to float32. It is an error if that changes the score of a row of `X`
     or, with no `X`, if the thresholds show that a column needs more digits.
     """
-    Path(path).write_bytes(dumps(to_json(model, X=X)))
+    write_bytes(path, dumps(to_json(model, X=X)))
 
 
 def dumps(document: dict[str, Any]) -> bytes:
@@ -174,8 +174,9 @@ def _read_model(learner: Any) -> Model:
         {"num_target": "1"} | learner["learner_model_param"],
         _link_name(learner["objective"]),
     )
-    k = max(1, *(read_count(sizes, name, 0, _MOST_OUTPUTS) for name in ("num_class", "num_target")))
-    n_features, intercept = read_count(sizes, "num_feature", 1), _read_base_score(sizes, link, k)
+    k = max(1, *(read_count(sizes, name, 0, MAX_OUTPUTS) for name in ("num_class", "num_target")))
+    n_features = read_count(sizes, "num_feature", 1, MAX_FEATURES)
+    intercept = _read_base_score(sizes, link, k)
     booster, linear = learner["gradient_booster"], None
     name = booster["name"]
     require(name in ("gbtree", "dart", "gblinear"), f"the booster {name!r} is not supported")
@@ -196,9 +197,8 @@ def _read_model(learner: Any) -> Model:
     spec = Spec(schema, LINKS.get(link), k if k > 1 else None, (0.0,) * k, False, per_round)
     with np.errstate(over="ignore"):
         intercept = intercept.astype(np.float32)
-    nodes = forest.nodes._replace(threshold=np.asarray(forest.nodes.threshold))
-    validate(forest._replace(nodes=nodes), intercept, n_rounds - 1, {}, spec, linear)
-    forest = forest._replace(nodes=nodes._replace(threshold=Wide.of(nodes.threshold)))
+    validate(forest, intercept, n_rounds - 1, {}, spec, linear)
+    forest = forest._replace(nodes=forest.nodes._replace(threshold=Wide.of(forest.nodes.threshold)))
     forest, intercept, linear = jax.tree.map(read_only, (forest, intercept, linear))
     return Model(forest, intercept, n_rounds - 1, {}, None, spec, linear)
 

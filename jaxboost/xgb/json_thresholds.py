@@ -48,7 +48,8 @@ def check_thresholds(model: Model, forest: Forest) -> None:
     merged = np.append((np.diff(feature) == 0) & (condition[1:] == condition[:-1]), False)
     # A threshold between float32 values is one of them or their midpoint, or lies just under that.
     half_step = np.ldexp(1.0, np.frexp(threshold)[1] - 25)
-    on_grid = [t % half_step == 0 for t in (threshold, np.nextafter(threshold, np.inf))]
+    with np.errstate(all="ignore"):  # a threshold beyond float32 is refused below in any case
+        on_grid = [t % half_step == 0 for t in (threshold, np.nextafter(threshold, np.inf))]
     coarse = (np.abs(threshold) > _WHOLE_NUMBERS) & ~(on_grid[0] | on_grid[1])
     for at in np.flatnonzero(merged[: len(feature)] | coarse | (np.abs(threshold) > _LARGEST))[:1]:
         raise ValueError(

@@ -83,8 +83,7 @@ def read_trees(block: Any, weights: np.ndarray, schema: Schema, n_outputs: int) 
     output = read_array(block, "tree_info", np.int64, len(block["trees"]))
     require((output >= 0) & (output < n_outputs), "a tree's output is out of range")
     if not len(output):
-        empty = no_trees(1, np.float32)
-        return empty._replace(nodes=empty.nodes._replace(threshold=np.zeros(0)))
+        return no_trees(1, np.float32)
     trees, listed = [], []
     for number, (tree, weight) in enumerate(zip(block["trees"], weights, strict=True)):
         require(tree["id"] == number, "its trees are out of order")
@@ -124,6 +123,7 @@ def _read_tree(tree: Any, weight: float, n_features: int, listed: list[np.ndarra
     else:
         table, row = read_array(tree, "leaf_weights", np.float32), right[order[~inner]]
         require((row >= 0) & (row < len(table) // width), "a leaf's vector is out of range")
+        require(len(np.unique(row)) == len(row), "two leaves share a vector")
         leaf_values = table.reshape(-1, width)[row]
     value = np.zeros((len(order), width), np.float32)
     with np.errstate(over="ignore", invalid="ignore"):  # validation reports it
@@ -165,7 +165,7 @@ def _read_categories(tree: Any, wanted: Int[np.ndarray, " splits"]) -> list[np.n
     size = read_array(tree, "categories_sizes", np.int64, len(at))
     require((levels >= 0) & (levels <= MAX_LEVELS), f"a level is not from 0 to {MAX_LEVELS:,}")
     inside = (start >= 0) & (size >= 0) & (size <= len(levels) - start)
-    require(inside, "a list of levels is out of range")
+    require(inside & (size.sum() <= len(levels)), "a list of levels is out of range")
     require(np.isin(wanted, at), "a categorical split has no levels")
     lists = {node: levels[a : a + n] for node, a, n in zip(at, start, size, strict=True)}
     return [lists[node] for node in wanted]

@@ -1,0 +1,67 @@
+"""The bridge reads XLA's call frame by position. Check the positions against jaxlib's header."""
+
+import ctypes
+import re
+from functools import cache
+from pathlib import Path
+
+import jaxlib.version
+import pytest
+
+from jaxboost.kernels.cpu import bridge
+
+HEADER = Path(jaxlib.version.__file__).parent / "include/xla/ffi/api/c_api.h"
+SOURCE = re.sub(r"//.*", "", HEADER.read_text()).replace("XLA_FFI_", "")
+SCALARS = {"size_t": ctypes.c_size_t, "int64_t": ctypes.c_int64, "int": ctypes.c_int}
+SCALARS["Handler_Traits"] = ctypes.c_uint32
+
+
+@cache
+def layout(name):
+    """The C type of that name. A struct stops at its first macro, after all that is read."""
+    if name in SCALARS:
+        return SCALARS[name]
+    if re.search(rf"typedef enum[^;]*\}} {name};", SOURCE):
+        return ctypes.c_int
+    fields = []
+    for declaration in re.search(rf"struct {name} \{{([^}}(]*);", SOURCE)[1].split(";"):
+        *_, kind, field = declaration.split()
+        fields.append((field, ctypes.c_void_p if "*" in declaration else layout(kind)))
+    return type(name, (ctypes.Structure,), {"_fields_": fields})
+
+
+def offset(path):
+    name, *fields = path.split(".")
+    kind, total = layout(name), 0
+    for field in fields:
+        kind, total = dict(kind._fields_)[field], total + getattr(kind, field).offset
+    return total
+
+
+@pytest.mark.parametrize(
+    ("path", "word"),
+    {
+        "CallFrame.extension_start": bridge._FRAME_EXTENSION,
+        "CallFrame.api": bridge._FRAME_API,
+        "CallFrame.args.args": bridge._FRAME_OPERANDS,
+        "CallFrame.rets.rets": bridge._FRAME_RESULTS,
+        "Buffer.data": bridge._BUFFER_DATA,
+        "Buffer.dims": bridge._BUFFER_SHAPE,
+        "Metadata_Extension.extension_base.type": bridge._EXTENSION_TYPE,
+        "Metadata_Extension.metadata": bridge._EXTENSION_METADATA,
+        "Api.api_version.major_version": bridge._API_VERSION,
+        "Metadata.api_version.struct_size": bridge._METADATA_VERSION_SIZE,
+        "Metadata.api_version.major_version": bridge._METADATA_VERSION,
+        "Metadata.traits": bridge._METADATA_TRAITS,
+    }.items(),
+)
+def test_a_field_is_where_the_bridge_reads_it(path, word):
+    assert offset(path) == 8 * word
+
+
+def test_the_handshake_fits_the_header():
+    assert f"Extension_Metadata = {bridge._METADATA_TYPE}," in SOURCE
+    assert ctypes.sizeof(layout("Api_Version")) == 24
+    assert offset("Api_Version.minor_version") == offset("Api_Version.major_version") + 4
+    # The traits are cleared as a whole word, so padding must follow them.
+    assert offset("Metadata.state_type_id") == offset("Metadata.traits") + 8
