@@ -140,6 +140,11 @@ def _fit_xgboost_custom(task, train, valid, **params):
 def _fit_lightgbm(task, train, valid, *, n_estimators, **params):
     import lightgbm as lgb
 
+    if train.y.ndim == 2:  # it takes one target at a time
+        params["n_estimators"] = n_estimators
+        fits = [_fit_lightgbm(task, replace(train, y=y), None, **params) for y in train.y.T]
+        return Fitted(fits, lambda rows: np.column_stack([f.predict_raw(rows) for f in fits]))
+
     def dataset(rows):
         sizes = None if rows.group is None else np.unique(rows.group, return_counts=True)[1]
         return lgb.Dataset(rows.X, rows.y, weight=rows.weight, init_score=rows.margin, group=sizes)
@@ -148,8 +153,12 @@ def _fit_lightgbm(task, train, valid, *, n_estimators, **params):
         raw = model.predict(rows.X, raw_score=True, num_threads=params["n_jobs"])
         return raw if rows.margin is None else raw + rows.margin
 
+    params.pop("grow_policy", None)  # it is always leaf-wise
+    leaves = params.pop("max_leaves", None) or 2 ** params["max_depth"]
+    if "eval_metric" in params:
+        params["metric"] = params.pop("eval_metric")
     model = lgb.train(
-        params | {"num_leaves": 2 ** params["max_depth"], "verbose": -1},
+        params | {"num_leaves": leaves, "verbose": -1},
         dataset(train),
         n_estimators,
         valid_sets=[dataset(valid)] if valid else None,
@@ -177,6 +186,10 @@ def _fit_catboost(task, train, valid, *, n_jobs, max_bin=None, **params):
         X = pool(replace(rows, y=None))
         return model.predict(X, prediction_type="RawFormulaVal", thread_count=n_jobs)
 
+    if params.get("grow_policy") == "lossguide":
+        params |= {"grow_policy": "Lossguide", "max_depth": params["max_depth"] or 64}
+    if params.get("eval_metric") == "auc":
+        params["eval_metric"] = "AUC"
     if max_bin:
         params["border_count"] = max_bin - 1
     model = cb.CatBoost(params | {"thread_count": n_jobs, "allow_writing_files": False})

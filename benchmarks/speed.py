@@ -31,6 +31,7 @@ import pandas as pd
 from speed_cases import CASES, EVERY_AND_NEWTON, RIVALS
 
 LINUX = sys.platform == "linux"
+LONG_SECONDS = 8
 
 
 def memory_mib(field):
@@ -58,11 +59,13 @@ def measure(name, library, path, repeats, threads):
     before = memory_mib("VmRSS")
     first, fitted = timed(call)
     peak = memory_mib("VmHWM") - before
-    later = [timed(call)[0] for _ in range(repeats)]
+    if first > LONG_SECONDS:  # a rival compiles nothing, so its first call is like any other
+        repeats = int(library not in RIVALS)
+    later = [timed(call)[0] for _ in range(repeats)] or [first]
     return {
         "first s": first,
         "later s": np.median(later),
-        "loss": task.mean_loss(fitted.predict_raw(test), test.y) if fitted else np.nan,
+        "loss": task.held_out_loss(fitted.predict_raw(test), test) if fitted else np.nan,
         "peak MiB": peak,
     }
 

@@ -16,6 +16,12 @@ NEWTON = ("jaxboost", "jaxboost-newton", "xgboost")
 RIVALS = ("xgboost", "lightgbm", "lightgbm-quantised", "catboost")
 EVERY = ("jaxboost", *RIVALS)
 EVERY_AND_NEWTON = ("jaxboost", "jaxboost-newton", *RIVALS)
+KINDS = {
+    tasks.logistic: "binary",
+    tasks.softmax: "multiclass",
+    tasks.squared_vector: "vector",
+    tasks.lambdarank: "ranking",
+}
 
 
 # A job does its untimed preparation and returns the call to time. That call returns the fitted
@@ -24,6 +30,11 @@ EVERY_AND_NEWTON = ("jaxboost", "jaxboost-newton", *RIVALS)
 
 def fit(library, task, rows, params):
     return lambda: libraries.fit(library, task, rows, **params)
+
+
+def fit_and_watch(library, task, rows, params):
+    train, valid = datasets.split(rows, [5 / 6], 0)
+    return lambda: libraries.fit(library, task, train, valid, **params)
 
 
 def resume(library, task, rows, params):
@@ -90,7 +101,7 @@ class Case:
 
     def split(self, folder, scale):
         """The rows to train on, and a tenth as many held out."""
-        kind = {tasks.logistic: "binary", tasks.softmax: "multiclass"}.get(self.task, "real")
+        kind = KINDS.get(self.task, "real")
         total = round(1.1 * self.n_rows * scale)
         if isinstance(self.table, str):
             rows = datasets.load(folder, self.table, kind)
@@ -99,21 +110,39 @@ class Case:
         return datasets.split(rows, [1 / 1.1], 0, total)
 
 
-CASES = {
-    "depth6": Case(1_000_000, libraries=EVERY_AND_NEWTON),
-    "depth8": Case(1_000_000, params={"max_depth": 8}, libraries=EVERY),
-    "covertype": Case(1_000_000, table="covertype", libraries=EVERY),
+ALL_ROWS = 1_000_000  # more than any real table has
+LEAF_WISE = {"grow_policy": "lossguide", "max_leaves": 255, "max_depth": 0}
+# Quantised LightGBM is left out where the leaves are not a Newton step.
+UNQUANTISED = (*PAIR, "lightgbm", "catboost")
+rivalled = partial(Case, libraries=EVERY)
+
+TRAINING = {
+    "depth6": rivalled(1_000_000),
+    "depth10": rivalled(1_000_000, params={"max_depth": 10}),
+    "ten_million": rivalled(10_000_000),
+    "wide": rivalled(50_000, table=partial(synthetic.dense, n_columns=2000)),
+    "leaf_wise": rivalled(500_000, params=LEAF_WISE),
+    "covertype": rivalled(ALL_ROWS, table="covertype"),
+    "covertype7": rivalled(ALL_ROWS, tasks.softmax, "covertype"),
+    "mtpl_frequency": rivalled(ALL_ROWS, tasks.poisson, "mtpl_frequency"),
+    "adult": rivalled(ALL_ROWS, table="adult"),
+    "letter": rivalled(ALL_ROWS, tasks.softmax, "letter"),
+    "sarcos": rivalled(ALL_ROWS, tasks.squared_vector, "sarcos"),
+    "sparse": rivalled(100_000, table=synthetic.sparse),
+    "absolute": Case(500_000, tasks.absolute, libraries=UNQUANTISED),
+    "quantile": Case(500_000, tasks.quantile, libraries=UNQUANTISED),
+    "ranking": rivalled(200_000, tasks.lambdarank, synthetic.queries),
+    "auc": rivalled(600_000, params={"eval_metric": "auc"}, job=fit_and_watch),
+    "small": rivalled(2000),
+}
+FEATURES = {
     "squared": Case(500_000, tasks.squared, libraries=NEWTON),
     "logistic": Case(500_000, tasks.logistic, libraries=NEWTON),
-    # Quantised LightGBM is left out where the leaves are not a Newton step.
-    "absolute": Case(task=tasks.absolute, libraries=(*PAIR, "lightgbm", "catboost")),
-    "multiclass": Case(50_000, tasks.softmax, libraries=EVERY),
+    "multiclass": Case(50_000, tasks.softmax),
     "categorical": Case(table=synthetic.mixed),
     "many_levels": Case(100_000, table=partial(synthetic.mixed, n_levels=5000)),
-    "sparse": Case(100_000, table=synthetic.sparse, params={"n_estimators": 3}),
-    "lossguide": Case(
-        100_000,
-        params={"grow_policy": "lossguide", "max_leaves": 255, "max_depth": 0, "n_estimators": 50},
+    "very_sparse": Case(
+        100_000, table=partial(synthetic.sparse, n_columns=50_000), params={"n_estimators": 3}
     ),
     "min_child_samples": Case(task=tasks.squared, params={"min_child_samples": 100}),
     "max_delta_step": Case(params={"max_delta_step": 0.5}),
@@ -144,3 +173,4 @@ CASES = {
     ),
     "gblinear": Case(params={"booster": "gblinear", "max_depth": None, "max_bin": None}),
 }
+CASES = TRAINING | FEATURES

@@ -1,15 +1,17 @@
 """Generated tables, which need no download."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import scipy.sparse
 from datasets import Rows
 
 
-def dense(n_rows, kind):
-    """28 Normal columns: waves, an interaction, a linear part and 8 of noise."""
+def dense(n_rows, kind, n_columns=28):
+    """Normal columns: 20 with waves, an interaction and a linear part, and the rest noise."""
     rng = np.random.default_rng(0)
-    X = rng.standard_normal((n_rows, 28), dtype=np.float32)
+    X = rng.standard_normal((n_rows, n_columns), dtype=np.float32)
     return _with_target(X, _signal(X, rng), kind, rng)
 
 
@@ -28,13 +30,25 @@ def mixed(n_rows, kind, n_levels=12, seed=0):
     return _with_target(X, signal, kind, rng)
 
 
-def sparse(n_rows, kind):
-    """50,000 columns at a density of 0.1%, of which the first 200 matter."""
+def sparse(n_rows, kind, n_columns=5000):
+    """About 50 entries a row. The first 200 columns matter."""
     rng = np.random.default_rng(0)
     X = scipy.sparse.random_array(
-        (n_rows, 50_000), density=0.001, format="csr", dtype=np.float32, rng=rng
+        (n_rows, n_columns), density=50 / n_columns, format="csr", dtype=np.float32, rng=rng
     )
     return _with_target(X, X[:, :200] @ rng.normal(0, 8, 200), kind, rng)
+
+
+def queries(n_rows, kind):
+    """`dense`, in groups of 5 to 150 rows."""
+    sizes = np.random.default_rng(0).integers(5, 151, n_rows // 5)
+    return replace(dense(n_rows, kind), group=np.repeat(np.arange(len(sizes)), sizes)[:n_rows])
+
+
+def outputs(n_rows, kind, n_outputs):
+    """`dense`, with several targets that share its signal."""
+    rows, rng = dense(n_rows, kind), np.random.default_rng(1)
+    return replace(rows, y=rows.y[:, None] + rows.X @ rng.normal(0, 0.3, (28, n_outputs)))
 
 
 def _signal(X, rng):

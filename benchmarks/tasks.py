@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scores
 from jax.scipy.special import xlogy
 
 
@@ -25,6 +26,11 @@ class Task:
     recode: dict[str, Callable] = field(default_factory=dict)
     n_outputs: int | None = None
     start: float = 0.0
+
+    def held_out_loss(self, raw, rows):
+        if rows.group is not None:
+            return 1 - scores.ndcg_at_10(raw, rows)
+        return self.mean_loss(raw, rows.y)
 
     def mean_loss(self, raw, y):
         return float(np.mean(np.asarray(jax.vmap(self.loss)(raw, y)), dtype=float))
@@ -49,6 +55,13 @@ def squared(y):
         return (pred - y) ** 2 / 2
 
     return Task(loss, _builtins("reg:squarederror", "l2", "RMSE"), start=y.mean())
+
+
+def squared_vector(y):
+    def loss(pred, y):
+        return jnp.sum((pred - y) ** 2) / 2
+
+    return Task(loss, _builtins("reg:squarederror", "l2", "MultiRMSE"), n_outputs=y.shape[1])
 
 
 def absolute(y):
