@@ -10,7 +10,16 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxboost.data.bins import Bins, Cells, Layout
 from jaxboost.data.matrix import Matrix, count_rows
-from jaxboost.kernels.cpu import binning, histograms, routing, search, sums, traversal, workspace
+from jaxboost.kernels.cpu import (
+    binning,
+    histograms,
+    pool,
+    routing,
+    search,
+    sums,
+    traversal,
+    workspace,
+)
 from jaxboost.kernels.cpu.bridge import empty, run
 from jaxboost.kernels.cpu.columns import Columns, index_columns
 from jaxboost.kernels.forest import Forest
@@ -76,13 +85,11 @@ class CpuKernels:
         (width, _, n_outputs), n_lanes = window.bounds.shape, len(packed.unit.words)
         table, few_rows = (bins.layout, bins.cells, bins.index, packed), _few_rows(bins)
         nodes, source = (window.first, window.size), empty((width,), np.int8)
-        scratch, source = run(
-            histograms.plan, 1, (*nodes, root_totals, few_rows), (scratch,), (source,)
-        )
+        scratch, source = run(pool.plan, 1, (*nodes, root_totals, few_rows), (scratch,), (source,))
 
         threads, pooled = self._threads_for(bins.n_rows * n_lanes), len(scratch.pool.words) > 0
         cells = _rows_in(
-            scratch, window.first + np.arange(width), source == histograms.BUILT
+            scratch, window.first + np.arange(width), source == pool.BUILT
         ) * _cells_per_row(bins)
         busy = jnp.where(cells * n_lanes > _WORTH_SHARING * 6, threads, 1).astype(np.int32)
         copies = (

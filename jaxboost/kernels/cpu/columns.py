@@ -7,8 +7,11 @@ import numpy as np
 
 from jaxboost.data.bins import Cells, Layout
 from jaxboost.kernels.cpu.bridge import empty, run
+from jaxboost.kernels.cpu.intrinsics import FULL_COLUMN
 from jaxboost.native import U, kernel, share
 from jaxboost.pytrees import is_traced
+
+LINE = 64  # the one-byte codes in a cache line
 
 _BLOCK = 512
 _ROWS_PER_CODE = 32  # a joint histogram pays only if it has far fewer cells than there are rows
@@ -18,7 +21,8 @@ class Columns(NamedTuple):
     """A column's code is the sum of its features' bins times their strides.
 
     Attributes:
-        by_row: `(rows, columns)` codes. Empty if sparse, where each feature is its own column.
+        by_row: `(rows, columns)` codes, padded so that a row crosses few cache lines. Empty if
+            sparse, where each feature is its own column.
         column: `(features,)` int32.
         stride: `(features,)` int32. Within a column, an earlier feature has the larger one.
         start: `(columns + 1,)` int32, each column's first place on the axis of all codes.
@@ -37,11 +41,16 @@ def index_columns(layout: Layout, cells: Cells, threads: int) -> Columns:
     room, start = len(layout.edges.words), layout.start
     column, stride = np.arange(n_features, dtype=np.int32), np.ones(n_features, np.int32)
     if n_rows and not is_traced(start):
-        limit = min(256, n_rows // _ROWS_PER_CODE)
+        limit = min(FULL_COLUMN, n_rows // _ROWS_PER_CODE)
         column, stride, start = _share_columns(np.diff(start), limit)
         room = max(room, -(-int(start[-1]) // 1024) * 1024)
-    by_row = _transpose(cells.by_feature, column, stride, len(start) - 1, threads)
+    by_row = _transpose(cells.by_feature, column, stride, _row_length(len(start) - 1), threads)
     return Columns(by_row, column, stride, start, np.zeros((0, room), bool))
+
+
+def _row_length(n_columns: int) -> int:
+    aligned = min(1 << (n_columns - 1).bit_length(), -(-n_columns // LINE) * LINE)
+    return aligned if aligned <= max(16, 1.25 * n_columns) else n_columns
 
 
 def _share_columns(n_bins: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -62,7 +71,8 @@ def _share_columns(n_bins: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarr
         for feature in reversed(features):
             column[feature], stride[feature] = index, size
             size *= n_bins[feature]
-        start.append(start[-1] + size)
+        nearly_full = limit == FULL_COLUMN and FULL_COLUMN // 2 < size < FULL_COLUMN
+        start.append(start[-1] + (FULL_COLUMN if nearly_full else size))
     return column, stride, np.array(start, np.int32)
 
 

@@ -8,10 +8,14 @@ from numba.core import cgutils
 
 from jaxboost.native import intrinsic
 
-GROUP = 8  # the most columns in one pass: their histograms must share the first-level cache
-LOOKAHEAD = 32  # rows; an array of row numbers must have this many more after its last
+FULL_COLUMN = 256  # cells
+# The most columns times words in one pass: their cells must share the first-level cache.
+GROUP_WORDS = 16
+# Columns that are not all full need a register each, which limits a group further.
+RAGGED_GROUP = 8
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
+_BYTES = ir.IntType(8).as_pointer()
 
 
 @intrinsic
@@ -23,10 +27,9 @@ def lowest_bit(_: Any, word: Any) -> Any:
 
 
 def _prefetch(builder: Any, pointer: Any) -> None:
-    byte = ir.IntType(8).as_pointer()
-    kind = ir.FunctionType(ir.VoidType(), [byte, _I32, _I32, _I32])
+    kind = ir.FunctionType(ir.VoidType(), [_BYTES, _I32, _I32, _I32])
     fn = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(fn, [builder.bitcast(pointer, byte), _I32(0), _I32(3), _I32(1)])
+    builder.call(fn, [builder.bitcast(pointer, _BYTES), _I32(0), _I32(3), _I32(1)])
 
 
 @intrinsic
@@ -42,22 +45,36 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def add_rows(
-    _: Any, cells: Any, starts: Any, codes: Any, stride: Any, rows: Any, words: Any, width: Any
+    _: Any,
+    cells: Any,
+    starts: Any,
+    codes: Any,
+    stride: Any,
+    rows: Any,
+    ahead: Any,
+    words: Any,
+    width: Any,
+    last: Any,
 ) -> Any:
     """For each row and each of the `len(starts)` columns, add the row's words to its cell:
 
         cells[starts[column] + codes[row * stride + column]] += words[row]
 
-    `cells` and `words` are flat arrays of vectors of `width` int64, where `width` is 1, 2 or 4.
+    `cells` and `words` are flat arrays of vectors of `width` int64: 1, 2, 4 or 8. More than
+    `RAGGED_GROUP` columns must all be full. Meanwhile it fetches the codes of the rows `ahead`
+    and, in the `last` pass over a block, their words.
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        arrays = {
-            i: context.make_array(signature.args[i])(context, builder, args[i])
-            for i in (0, 1, 2, 4, 5)
-        }
-        cells, starts, codes, rows, words = arrays.values()
-        stride, width = args[3], args[6]
+        cells, starts, codes, rows, ahead, words = (
+            context.make_array(signature.args[i])(context, builder, args[i])
+            for i in (0, 1, 2, 4, 5, 6)
+        )
+        stride, width, last = args[3], args[7], args[8]
+        other = builder.select(last, *(builder.bitcast(a.data, _BYTES) for a in (words, codes)))
+        other_stride = builder.select(
+            last, builder.mul(width, words.itemsize), builder.mul(stride, codes.itemsize)
+        )
 
         def load(pointer: Any, index: Any) -> Any:
             return builder.zext(builder.load(builder.gep(pointer, [index])), _I64)
@@ -66,24 +83,26 @@ def add_rows(
             cell = (ir.VectorType(_I64, lanes) if lanes > 1 else _I64).as_pointer()
             first, values = builder.bitcast(cells.data, cell), builder.bitcast(words.data, cell)
             bases = [builder.gep(first, [load(starts.data, _I64(c))]) for c in range(n_columns)]
+            if n_columns > RAGGED_GROUP:
+                bases = [builder.gep(bases[0], [_I64(c * FULL_COLUMN)]) for c in range(n_columns)]
             with cgutils.for_range(builder, rows.nitems) as loop:
-                ahead = load(rows.data, builder.add(loop.index, _I64(LOOKAHEAD)))
-                last = builder.add(builder.mul(ahead, stride), _I64(n_columns - 1))
-                _prefetch(builder, builder.gep(codes.data, [last]))
-                _prefetch(builder, builder.gep(values, [ahead]))
+                later = load(ahead.data, loop.index)
+                end = builder.add(builder.mul(later, stride), _I64(n_columns - 1))
+                _prefetch(builder, builder.gep(codes.data, [end]))
+                _prefetch(builder, builder.gep(other, [builder.mul(later, other_stride)]))
                 row = load(rows.data, loop.index)
                 value = builder.load(builder.gep(values, [row]), align=8)
                 row_codes = builder.gep(codes.data, [builder.mul(row, stride)])
                 for column, base in enumerate(bases):
                     target = builder.gep(base, [load(row_codes, _I64(column))])
-                    builder.store(
-                        builder.add(builder.load(target, align=8), value), target, align=8
-                    )
+                    total = builder.add(builder.load(target, align=8), value)
+                    builder.store(total, target, align=8)
 
-        for lanes in (1, 2, 4):
+        for lanes in (1, 2, 4, 8):
             with builder.if_then(builder.icmp_signed("==", width, _I64(lanes))):
-                for n_columns in range(1, GROUP + 1):
+                for n_columns in range(1, GROUP_WORDS // lanes + 1):
                     with builder.if_then(builder.icmp_signed("==", starts.nitems, _I64(n_columns))):
                         emit_loop(n_columns, lanes)
 
-    return types.void(cells, starts, codes, types.int64, rows, words, types.int64), emit
+    arguments = cells, starts, codes, types.int64, rows, ahead, words, types.int64, types.boolean
+    return types.void(*arguments), emit

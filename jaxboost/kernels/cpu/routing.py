@@ -5,9 +5,13 @@ from typing import Any
 import numpy as np
 
 from jaxboost.data.bins import Cells, Layout
+from jaxboost.kernels.cpu.intrinsics import prefetch
 from jaxboost.kernels.cpu.workspace import BEGIN, END, LEFT, PARENT, SLOT, Work
 from jaxboost.kernels.interface import Splits
 from jaxboost.native import U, inline, kernel, share
+
+_LOOKAHEAD = 64  # rows
+_LEAF_BLOCK = 1 << 16  # rows, whose leaves stay in the second-level cache as they are written
 
 
 @inline
@@ -28,10 +32,24 @@ def has_level(levels: Any, level: int) -> bool:
 
 
 @inline
-def _numeric_test(layout: Layout, splits: Splits, i: int) -> tuple[Any, Any]:
-    """Bin `b` goes right if `U(b - first) < count`."""
-    first = splits.cut[i] + 1
-    return first, U(layout.n_values[splits.feature[i]] + 1 - splits.missing_left[i] - first)
+def _test(layout: Layout, splits: Splits, i: int) -> tuple:
+    """All that `_passes` needs of a split, read once for many rows."""
+    feature, missing_left, first = (
+        splits.feature[U(i)],
+        splits.missing_left[U(i)],
+        splits.cut[U(i)] + 1,
+    )
+    count = U(layout.n_values[U(feature)] + 1 - missing_left - first)
+    return layout.categorical[U(feature)], splits.levels[U(i)], missing_left, first, count
+
+
+@inline
+def _passes(test: tuple, b: int) -> bool:
+    """Whether a bin goes right. A set of levels has a bit for every bin."""
+    categorical, levels, missing_left, first, count = test
+    if categorical:
+        return (levels[U(b >> 5)] >> (b & 31)) & 1 == missing_left
+    return U(b - first) < count
 
 
 @inline
@@ -44,15 +62,7 @@ def _goes_right(layout: Layout, cells: Cells, splits: Splits, i: int, row: int) 
         b = np.int64(entries[at] - layout.start[feature] if stored else layout.absent[feature])
     else:
         b = np.int64(cells.by_feature[U(feature), U(row)])
-    if layout.categorical[U(feature)]:
-        return has_level(splits.levels[U(i)], b) == splits.missing_left[U(i)]
-    first, count = _numeric_test(layout, splits, i)
-    return U(b - first) < count
-
-
-@inline
-def _is_plain(layout: Layout, cells: Cells, feature: int) -> bool:
-    return len(cells.row_start) == 0 and not layout.categorical[feature]
+    return _passes(_test(layout, splits, i), b)
 
 
 @inline
@@ -94,19 +104,17 @@ def separate(
         begin, end = _piece(work.nodes, node[i], passed, total, thread, threads)
         passed += work.nodes[node[i], END] - work.nodes[node[i], BEGIN]
         rows, spare, low, high = work.rows[begin:end], work.spare, begin, end - 1
-        if _is_plain(layout, cells, splits.feature[i]):
-            bins, (first, count) = (
-                cells.by_feature[splits.feature[i]],
-                _numeric_test(layout, splits, i),
-            )
-            for j in range(len(rows)):
-                row = rows[U(j)]
-                right = U(bins[row] - first) < count
+        if len(cells.row_start):
+            for row in rows:
+                right = _goes_right(layout, cells, splits, i, row)
                 spare[U(low)] = spare[U(high)] = row
                 low, high = low + 1 - right, high - right
         else:
-            for row in rows:
-                right = _goes_right(layout, cells, splits, i, row)
+            bins, test = cells.by_feature[splits.feature[i]], _test(layout, splits, i)
+            for j in range(len(rows)):
+                prefetch(bins, rows[U(min(j + _LOOKAHEAD, len(rows) - 1))])
+                row = rows[U(j)]
+                right = _passes(test, bins[row])
                 spare[U(low)] = spare[U(high)] = row
                 low, high = low + 1 - right, high - right
         n_left[thread, i] = low - begin
@@ -155,8 +163,25 @@ def find_leaves(
     nodes: Any,
     leaf: Any,
 ) -> None:
-    """Each thread writes a run of `leaf`, and finds that run's rows in every span by bisection."""
+    """Write `leaf` a run at a time, and find that run's rows in every span by bisection."""
+    size = max(_LEAF_BLOCK, 256 * len(left))  # bisection must cost little beside the rows
     begin, end = share(len(leaf), thread, threads)
+    for first in range(begin, end, size):
+        _write_run(layout, cells, left, splits, rows, nodes, first, min(first + size, end), leaf)
+
+
+@inline
+def _write_run(
+    layout: Layout,
+    cells: Cells,
+    left: Any,
+    splits: Splits,
+    rows: Any,
+    nodes: Any,
+    begin: int,
+    end: int,
+    leaf: Any,
+) -> None:
     node = 0
     while node >= 0:
         if nodes[node, LEFT]:
@@ -181,13 +206,10 @@ def _descend(
     if child == 0:
         for row in rows:
             leaf[row] = node
-    elif left[child] == left[child + 1] == 0 and _is_plain(layout, cells, splits.feature[node]):
-        bins, (first, count) = (
-            cells.by_feature[splits.feature[node]],
-            _numeric_test(layout, splits, node),
-        )
+    elif left[child] == left[child + 1] == 0 and len(cells.row_start) == 0:
+        bins, test = cells.by_feature[splits.feature[node]], _test(layout, splits, node)
         for j in range(len(rows)):
-            leaf[rows[U(j)]] = child + (U(bins[rows[U(j)]] - first) < count)
+            leaf[rows[U(j)]] = child + _passes(test, bins[rows[U(j)]])
     else:
         for at in range(0, len(rows), 64):  # a level at a time, so that the rows' loads overlap
             block, moving = rows[at : at + 64], True

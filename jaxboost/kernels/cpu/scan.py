@@ -18,6 +18,8 @@ from jaxboost.native import U, inline, kernel
 # Places in `Best.split`.
 FEATURE, CUT, AFTER, MISSING_LEFT = range(4)
 
+_QUICK_TRIES = 2
+
 
 class Scratch(NamedTuple):
     """One thread's room for one feature.
@@ -28,6 +30,7 @@ class Scratch(NamedTuple):
         bins: `(3, widest)` int32: every bin, the listed bins, and the levels in order.
         prefix: `(lanes, widest)` int64 running sums.
         scores: `(widest,)` float64.
+        jittered: The same with the jitter, and -inf for cuts that are out.
         missing: `(lanes,)` int64 sums of the rows that go where missing values go.
     """
 
@@ -36,6 +39,7 @@ class Scratch(NamedTuple):
     bins: Any
     prefix: Any
     scores: Any
+    jittered: Any
     missing: Any
 
 
@@ -109,7 +113,7 @@ def scan_feature(
         if not contenders:
             continue
         jitter = rules.jitter[: 0 if categorical else len(rules.jitter)]
-        winner = _choose_cut(cells, bins, feature, missing_left, jitter, node, rules, scratch)
+        winner = _choose_cut(bins, feature, missing_left, jitter, node, rules, scratch)
         if winner < 0 or scores[winner] <= to_beat:
             continue
         best.score[0] = scores[winner] - handicap
@@ -142,7 +146,6 @@ def _running_sums(
 
 @inline
 def _choose_cut(
-    cells: Any,
     bins: Any,
     feature: int,
     missing_left: int,
@@ -151,23 +154,41 @@ def _choose_cut(
     rules: Rules,
     scratch: Scratch,
 ) -> int:
-    """The first allowed cut with the highest jittered score, or -1."""
-    winner = -1
-    for careful in range(2):  # the highest is nearly always allowed, so check only it at first
-        winner, highest = -1, -np.inf
-        for j in range(len(bins)):
-            score = scratch.scores[U(j)]
-            if len(jitter):
-                score += jitter[U(jitter_place(node.number, feature, bins[U(j)]))]
-            if (
-                score > highest
-                and not _is_empty(cells, bins[U(j)], len(node.total))
-                and (not careful or _is_allowed(j, missing_left, node, rules, scratch))
-            ):
-                winner, highest = j, score
+    """The first allowed cut with the highest jittered score, or -1. Most of it vectorises."""
+    scores, jittered = scratch.scores, scratch.jittered[: len(bins)]
+    for j in range(len(bins)):
+        jittered[U(j)] = -np.inf
+    for lane in range(len(node.total)):  # a cut after an empty bin is no new cut
+        prefix = scratch.prefix[lane]
+        jittered[0] = scores[0] if prefix[0] else jittered[0]
+        for j in range(1, len(bins)):
+            fresh, old = scores[U(j)], jittered[U(j)]
+            jittered[U(j)] = fresh if prefix[U(j)] != prefix[U(j - 1)] else old
+    for j in range(len(bins) if len(jitter) else 0):
+        jittered[U(j)] += jitter[U(jitter_place(node.number, feature, bins[U(j)]))]
+    winner = _first_highest(jittered)
+    for _ in range(_QUICK_TRIES):  # the highest is nearly always allowed
         if winner < 0 or _is_allowed(winner, missing_left, node, rules, scratch):
-            break
+            return winner
+        jittered[winner] = -np.inf
+        winner = _first_highest(jittered)
+    winner, highest = -1, -np.inf
+    for j in range(len(bins)):
+        if jittered[U(j)] > highest and _is_allowed(j, missing_left, node, rules, scratch):
+            winner, highest = j, jittered[U(j)]
     return winner
+
+
+@kernel
+def _first_highest(values: Any) -> int:
+    """Or -1 if all are -inf. Floats sort as these integers do, and integer maxima vectorise."""
+    words, top, place = values.view(np.int64), -(2**63), len(values)
+    for j in range(len(words)):
+        top = max(top, words[U(j)] ^ ((words[U(j)] >> 63) & (2**63 - 1)))
+    top ^= (top >> 63) & (2**63 - 1)
+    for j in range(len(words)):
+        place = min(place, j if words[U(j)] == top else len(words))
+    return place if values[place] > -np.inf else -1
 
 
 @inline

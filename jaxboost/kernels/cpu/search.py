@@ -7,8 +7,15 @@ import numpy as np
 from jaxboost.data.bins import Bins, Cells, Layout
 from jaxboost.kernels.cpu.bridge import empty
 from jaxboost.kernels.cpu.columns import Columns
-from jaxboost.kernels.cpu.histograms import LISTED, SUBTRACTED, complete, node_size, release_slot
 from jaxboost.kernels.cpu.listing import any_marked, drain, list_dense, list_sparse, occupy
+from jaxboost.kernels.cpu.pool import (
+    DEDUCTED,
+    LISTED,
+    SUBTRACTED,
+    complete,
+    node_size,
+    release_slot,
+)
 from jaxboost.kernels.cpu.scan import (
     AFTER,
     CUT,
@@ -37,6 +44,7 @@ def describe_search(bins: Bins, n_lanes: int, width: int, threads: int) -> tuple
         bins=empty((threads, 3, bins.widest + spacing), np.int32),
         prefix=empty((threads, n_lanes, bins.widest + spacing), "int64"),
         scores=empty((threads, bins.widest + spacing), "float64"),
+        jittered=empty((threads, bins.widest + spacing), "float64"),
         missing=empty((threads, n_lanes + spacing), "int64"),
     )
     return scratch, Best(
@@ -97,6 +105,7 @@ def search(
         shared.bins[thread],
         shared.prefix[thread],
         shared.scores[thread],
+        shared.jittered[thread],
         shared.missing[thread],
     )
     for i in range(len(scratch.occupied)):
@@ -107,8 +116,8 @@ def search(
     for turn in range(window.size):
         if turn // 2 % teams != team:
             continue
-        i = turn ^ (source[turn & ~1] == SUBTRACTED)  # a built node goes before its sibling
-        index, listed = window.first + i, source[i] == LISTED
+        i = turn ^ (source[turn & ~1] >= SUBTRACTED)  # such a node needs its sibling first
+        index, listed, deducts = window.first + i, source[i] == LISTED, source[i ^ 1] == DEDUCTED
         node = Node(index, work.sums[index, 0], packed.unit, window.bounds[i])
         best = Best(
             found.score[run, i], found.split[run, i], found.left[run, i], found.levels[run, i]
@@ -119,7 +128,7 @@ def search(
         allowed = window.allowed[i if len(window.allowed) > 1 else 0]
         if not listed:
             complete(work, index, source[i], partial, partial_node, begin * n_lanes, end * n_lanes)
-        elif len(rows) < 2:
+        elif len(rows) < 2 - deducts:
             continue
         elif sparse:
             list_sparse(table, packed, rows, begin, end, scratch.cells, scratch.occupied)
@@ -133,7 +142,7 @@ def search(
                     if not any_marked(scratch.occupied, at, at + n_bins):
                         continue
                     occupy(scratch.cells, scratch.occupied, at + layout.absent[feature], n_lanes)
-                elif allowed[feature]:
+                elif allowed[feature] or deducts:
                     list_dense(
                         layout,
                         table.by_feature,
@@ -146,6 +155,9 @@ def search(
                     )
                 cells = scratch.cells[at * n_lanes :]
                 bins = scratch.bins[1, : drain(scratch.occupied, at, at + n_bins, scratch.bins[1])]
+                if deducts:
+                    sibling = work.pool[work.nodes[window.first + (i ^ 1), SLOT]]
+                    _deduct(sibling[first * n_lanes :], cells, bins, n_lanes)
             else:
                 cells = work.pool[work.nodes[index, SLOT], first * n_lanes :]
                 bins = scratch.bins[0, :n_bins]
@@ -155,6 +167,13 @@ def search(
                 _fill_absent(cells, bins, layout.absent[feature], node.total)
             n_values, categorical = layout.n_values[feature], layout.categorical[feature]
             scan_feature(cells, bins, feature, n_values, categorical, node, rules, scratch, best)
+
+
+@inline
+def _deduct(histogram: Any, cells: Any, bins: Any, n_lanes: int) -> None:
+    for b in bins:
+        for lane in range(b * n_lanes, (b + 1) * n_lanes):
+            histogram[U(lane)] -= cells[U(lane)]
 
 
 @inline

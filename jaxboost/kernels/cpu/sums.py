@@ -7,7 +7,7 @@ from jaxboost.native import U, kernel, share
 
 def count_blocks(n_rows: int, n_nodes: int) -> int:
     """Each block of rows has its own sums. Together they take less room than the rows."""
-    return max(1, min(128, n_rows // max(4096, 8 * n_nodes)))
+    return max(1, min(128, n_rows // max(8192, 32 * n_nodes)))
 
 
 @kernel
@@ -28,10 +28,11 @@ def sum_blocks(thread: int, threads: int, leaf: Any, values: tuple, sums: Any) -
 @kernel
 def add_blocks(thread: int, threads: int, sums: Any, out: Any) -> None:
     """`out` is `(arrays, nodes, k)`."""
-    for node in range(*share(out.shape[1], thread, threads)):
-        for index in range(len(out)):
-            for k in range(out.shape[2]):
+    begin, end = share(out.shape[1], thread, threads)
+    for k in range(out.shape[2]):
+        for node in range(begin, end):
+            for index in range(len(out)):
                 total = 0.0
                 for block in range(len(sums)):
-                    total += sums[block, k, node, index]
+                    total += sums[U(block), U(k), U(node), U(index)]
                 out[index, node, k] = total

@@ -12,7 +12,6 @@ import numpy as np
 
 from jaxboost.data.bins import Bins
 from jaxboost.kernels.cpu.bridge import empty
-from jaxboost.kernels.cpu.intrinsics import LOOKAHEAD
 from jaxboost.kernels.interface import Sizes
 from jaxboost.native import U, inline, kernel, share
 
@@ -25,6 +24,7 @@ BEGIN, END, PARENT, SLOT, LEFT = range(5)
 _POOL_BYTES = 256 << 20
 _HISTOGRAM_BYTES = 32 << 20
 _PRECISION_SAMPLE = 2048
+_PACKED_BLOCK = 512  # rows, whose words stay in the cache from lane to lane
 
 
 class Packed(NamedTuple):
@@ -67,7 +67,7 @@ def count_lanes(n_outputs: int, sizes: Sizes) -> int:
 
 
 def padded_words(n_lanes: int) -> int:
-    return n_lanes if n_lanes == 2 else -(-n_lanes // 4) * 4
+    return n_lanes if n_lanes <= 4 else -(-n_lanes // 8) * 8
 
 
 def describe(bins: Bins, n_lanes: int, sizes: Sizes) -> tuple[Packed, Work]:
@@ -80,7 +80,7 @@ def describe(bins: Bins, n_lanes: int, sizes: Sizes) -> tuple[Packed, Work]:
         narrow=empty((1,), bool),
     )
     return packed, Work(
-        rows=empty((n + LOOKAHEAD,), np.uint32),
+        rows=empty((n,), np.uint32),
         spare=empty((n,), np.uint32),
         nodes=empty((sizes.nodes, 5), np.int32),
         sums=empty((sizes.nodes, 2, n_lanes), "int64"),
@@ -93,13 +93,13 @@ def describe(bins: Bins, n_lanes: int, sizes: Sizes) -> tuple[Packed, Work]:
 def word_layout(n_lanes: int, narrow: bool) -> tuple[int, int]:
     """A row's number of words, and how many make a vector."""
     n_words = n_lanes // 2 if narrow else n_lanes
-    return n_words, n_words if n_words <= 2 else 4
+    return n_words, n_words if n_words <= 2 else 4 if n_words <= 4 else 8
 
 
 @inline
 def word_offset(word: int, length: int) -> int:
     """Where the first item's `word` lies in a flat `(slices, length, width)` array."""
-    return (word >> 2) * 4 * length + (word & 3)
+    return (word >> 3) * 8 * length + (word & 7)
 
 
 @inline
@@ -180,8 +180,6 @@ def choose_units(
     root[BEGIN], root[END], root[PARENT], root[SLOT], root[LEFT] = 0, 0, -1, -1, 0
     for count in counts:
         root[END] += count
-    for i in range(n, len(work.rows)):
-        work.rows[i] = 0
     work.free[0] = len(work.pool)
     for slot in range(len(work.pool)):
         work.free[len(work.pool) - slot] = slot
@@ -192,7 +190,7 @@ def _pack_lanes(
     low: Any, high: Any, units: Any, narrow: bool, out: Any, width: int, totals: Any
 ) -> None:
     """Round two lanes of a run of rows into one word each, or into two adjacent words."""
-    low_scale, high_scale, low_total, high_total = 1 / units[0], 1 / units[1], 0, 0
+    low_scale, high_scale, low_total, high_total = 1 / units[0], 1 / units[1], totals[0], totals[1]
     for i in range(len(low)):
         a = np.int64(np.rint(low[U(i)] * low_scale))
         b: Any = np.int64(np.rint(high[U(i)] * high_scale))
@@ -220,18 +218,23 @@ def pack(
     (n_outputs, n), narrow = g.shape, packed.narrow[0]
     begin, end = share(n, thread, threads)
     _, width = word_layout(len(packed.unit), narrow)
-    for lane in range(0, len(packed.unit), 2):
-        out = packed.words[word_offset(lane // 2 if narrow else lane, n) + begin * width :]
-        units, total = packed.unit[lane:], totals[thread, lane:]
-        if lane == 2 * n_outputs:
-            _pack_lanes(sampled[begin:end], sampled[begin:end], units, narrow, out, width, total)
-            continue
-        low = (g[lane] if lane < n_outputs else h[lane - n_outputs])[begin:end]
-        high = (g[lane + 1] if lane + 1 < n_outputs else h[lane + 1 - n_outputs])[begin:end]
-        if width == 1:  # as constants, these let the commonest case vectorise
-            _pack_lanes(low, high, units, True, out, 1, total)
-        else:
-            _pack_lanes(low, high, units, narrow, out, width, total)
+    for lane in range(len(packed.unit)):
+        totals[thread, lane] = 0
+    size = max(1, end - begin) if width == 1 else _PACKED_BLOCK
+    for first in range(begin, end, size):
+        rows = slice(first, min(first + size, end))
+        for lane in range(0, len(packed.unit), 2):
+            out = packed.words[word_offset(lane // 2 if narrow else lane, n) + first * width :]
+            units, total = packed.unit[lane:], totals[thread, lane:]
+            if lane == 2 * n_outputs:
+                _pack_lanes(sampled[rows], sampled[rows], units, narrow, out, width, total)
+                continue
+            low = (g[lane] if lane < n_outputs else h[lane - n_outputs])[rows]
+            high = (g[lane + 1] if lane + 1 < n_outputs else h[lane + 1 - n_outputs])[rows]
+            if width == 1:  # as constants, these let the commonest case vectorise
+                _pack_lanes(low, high, units, True, out, 1, total)
+            else:
+                _pack_lanes(low, high, units, narrow, out, width, total)
 
     inside = 0
     for other in range(thread):
