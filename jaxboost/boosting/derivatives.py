@@ -10,9 +10,8 @@ from jaxtyping import Array, Bool, Float
 from jaxboost.boosting.penalties import Typical, typical_row
 from jaxboost.boosting.problem import Problem
 from jaxboost.steps import safeguards
-from jaxboost.steps.curvature import diagonal
+from jaxboost.steps.curvature import derivatives
 from jaxboost.steps.noise import noise
-from jaxboost.steps.objective import finite_or_zero
 from jaxboost.steps.safeguards import Safeguards
 
 
@@ -50,10 +49,9 @@ def differentiate(problem: Problem, state: Any, rate: Float[Array, " k"]) -> Der
     scores, guards = state.scores, state.guards
     if objective.coupled:
         scores += state.jitter * noise(objective.identity, params.random_state, scores)
-    g = split_g = finite_or_zero(objective.evaluate(scores)[1])
     seed = params.random_state + (state.round.astype(jnp.uint32) << 12)
-    h = diagonal(objective, scores, params.hessian != "auto", seed)
-    age = state.round - problem.first_round
+    g, h = derivatives(objective, scores, params.hessian != "auto", seed)
+    split_g, age = g, state.round - problem.first_round
     if params.step != "newton":
         due = safeguards.is_due(age)
         guards = lax.cond(due, safeguards.measure, lambda *_: guards, objective, scores, guards)

@@ -100,13 +100,13 @@ def solve_leaves(
     )
     if params.step != "newton":
         # Refining costs passes over the rows, so a loss that needs none is only checked now and
-        # then. Coupled leaves can overshoot together in any round, however short their steps are.
-        guards, always = at.guards, params.step == "gradient"
+        # then. Coupled leaves can overshoot together, however short their steps are, unless they
+        # are coupled only through many separate groups.
+        guards, always, objective = at.guards, params.step == "gradient", problem.objective
+        entangled = objective.coupled and objective.sample is None
         far = (~guards.quadratic & (jnp.abs(step * rate) > guards.reach)).any()
-        wanted = (
-            always | problem.objective.coupled | at.due | guards.poor | guards.kinked.any() | far
-        )
-        multiple, poor = refine(kernels, leaves, step, guards, wanted, always)
+        wanted = always | entangled | at.due | guards.poor | guards.kinked.any() | far
+        multiple, poor = refine(kernels, leaves, step, guards, rate, wanted, always)
         changed |= (multiple != 1).any()
         value = jnp.where(
             changed, clip(step * multiple[:, None], bounds[0, 0], bounds[0, 1]), value
@@ -135,7 +135,7 @@ def _count_rows(problem: Problem, at: Derivatives, leaves: Leaves) -> Float[Arra
     present = (problem.objective.weight[None] > 0).astype(at.h.dtype)
     return lax.cond(
         at.guards.kinked.any(),
-        lambda: leaves.add_up(problem.kernels, present),
+        lambda: leaves.add_up(problem.kernels, present)[0],
         lambda: ratio(leaves.total_h, at.typical.average).mean(axis=1, keepdims=True),
     )
 

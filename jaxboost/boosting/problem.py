@@ -9,7 +9,7 @@ from jaxboost.boosting.evaluation import Scorer, Stopping
 from jaxboost.config import Params
 from jaxboost.kernels.interface import Kernels
 from jaxboost.pytrees import static
-from jaxboost.steps.curvature import FEW_OUTPUTS
+from jaxboost.steps.curvature import FEW_OUTPUTS, separable_parts
 from jaxboost.steps.objective import Objective
 from jaxboost.tree.constraints import Constraints
 
@@ -69,7 +69,9 @@ class Problem:
     def full_hessian(self) -> bool:
         params, objective = self.params, self.objective
         possible = self.leaf_width > 1 and objective.has_hessian and not objective.coupled
-        wanted = params.hessian == "full" or (
-            params.hessian == "auto" and self.n_outputs <= FEW_OUTPUTS
-        )
-        return possible and wanted and params.step != "gradient"
+        wanted = params.hessian == "auto" and self.n_outputs <= FEW_OUTPUTS
+        if parts := separable_parts(objective, self.n_outputs):
+            possible &= bool(parts.hubs)  # with none, the diagonal is all there is
+            # On many rows, refining a diagonal step costs less than a pass for each output.
+            wanted &= objective.sample is None or params.step == "newton"
+        return possible and (wanted or params.hessian == "full") and params.step != "gradient"

@@ -1,5 +1,6 @@
 """The scores that training starts from."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -20,6 +21,8 @@ from jaxboost.steps.intercept import find_intercept
 from jaxboost.steps.objective import Objective
 
 _JITTER = 1e-2
+_LABELS = 256
+_ALL_LABELS = np.arange(_LABELS)
 
 
 def margins(data: Data, shift: Shift, init_model: Model | None, size: int) -> Float[Array, "k n"]:
@@ -61,11 +64,35 @@ def choose_intercept(
     if base_score is not None:
         return as_real(_read_score(name, base_score, k) - shift.offset)
     guesses = _guesses(shift.apply(data).y)
+    if data.base_margin is None and not shift.y.any():
+        objective, margin = _by_label(objective, data, k) or (objective, margin)
     intercept = find_intercept(objective, margin, guesses, seed, isinstance(loss, Likelihood))
     singular = choose_jitter(objective, margin) > 0
     intercept = jnp.where(singular, 0, intercept) if objective.coupled else intercept
     diagnostics.check_bounded(objective, margin, intercept)
     return intercept
+
+
+def _by_label(objective: Objective, data: Data, k: int) -> tuple[Objective, Array] | None:
+    """The same loss of a constant score, and a zero margin, on one weighted row for each label."""
+    batch, y = objective.batches[0], data.y
+    if objective.coupled or list(batch.inputs) != ["y"] or np.ndim(y) != 1:
+        return None
+    if (
+        is_traced((objective, y))
+        or len(y) <= _LABELS
+        or not np.isin(y[:_LABELS], _ALL_LABELS).all()
+    ):
+        return None
+    with np.errstate(invalid="ignore"):
+        codes = y.astype(np.uint8)
+    if (codes != y).any():
+        return None
+    weight = np.bincount(codes, data.weight, _LABELS)
+    labels = np.where(weight > 0, _ALL_LABELS, weight.argmax()).astype(batch.inputs["y"].dtype)
+    batches = (batch._replace(inputs={"y": labels}),)
+    few = replace(objective, batches=batches, weight=as_real(weight), sample=None, identity=None)
+    return jax.device_put((few, as_real(np.zeros((k, _LABELS)))))
 
 
 def _read_score(name: str, score: Any, k: int) -> Any:

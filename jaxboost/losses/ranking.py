@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxboost.losses import checks
 from jaxboost.losses.loss import Loss
+from jaxboost.losses.numerics import clip_value
 from jaxboost.metrics.ranking import discount, gain
 
 Column = Float[Array, " n"]
@@ -64,9 +65,12 @@ def _lambdarank(pred: Column, y: Column, mask: Mask, weight: Column) -> Scalar:
     # As in LightGBM and XGBoost, close pairs count more and a group's total pull is damped.
     tied = (gap == 0) & mask
     swap = jnp.where(jnp.all(tied[0] == mask), swap, swap / (0.01 + jnp.abs(gap)))
-    pull = 2 * jnp.sum(swap * jax.nn.sigmoid(-jnp.sign(gain_gap) * gap)) + 1e-10
-    swap *= jnp.log1p(pull) / (pull * jnp.log(2)) * (weight[top, None] + weight) / 2
-    surrogate = jnp.sum(swap * jax.nn.softplus(jnp.sign(gain_gap) * (pred - pred[top, None])))
+    odds = jnp.exp(
+        clip_value(jnp.sign(gain_gap) * (pred - pred[top, None]), 30)
+    )  # of a wrong order
+    pull = 2 * lax.stop_gradient(jnp.sum(swap * odds / (1 + odds))) + 1e-10
+    surrogate = jnp.sum(swap * (weight[top, None] + weight) / 2 * jnp.log(1 + odds))
+    surrogate *= jnp.log1p(pull) / (pull * jnp.log(2))
 
     # Tied rows share their gains, so the order of the input earns nothing.
     shared = jnp.sum(tied * gains, axis=1) / jnp.maximum(jnp.sum(tied, axis=1), 1)

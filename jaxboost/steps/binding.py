@@ -21,9 +21,9 @@ from jaxboost.steps.calling import (
     trace_explained,
 )
 from jaxboost.steps.objective import Batch, Objective
-from jaxboost.steps.tracing import Traced, depends_on_first_argument, trace
+from jaxboost.steps.tracing import Traced, depends_on_first_argument, trace, with_key_of
 
-_SAMPLE_ROWS = 8192
+_SAMPLE_ROWS, _SAMPLE_GROUPS = 8192, 32
 _FREE_PADDING = 16_384
 _NOT_A_VECTOR = re.compile("Too many indices|0-d|dimension 0|unsized")
 _VECTOR_CURES = {
@@ -71,9 +71,11 @@ def bind(loss: Loss, data: Data, n_outputs: int | None, size: int, params: Any =
         inputs = jax.tree.map(lambda a: pad_rows(a, size), inputs)
         batches = [batches[0]._replace(inputs=inputs)]
     whole_size = n if scope == "all" else None
-    sample = _choose_sample(weight) if scope == "row" and size > 2 * _SAMPLE_ROWS else None
+    sample = ()
+    if size > 2 * _SAMPLE_ROWS and scope != "all":
+        sample = (_sample_rows(weight),) if scope == "row" else _sample_groups(batches)
     weight = pad_rows(weight, size, 0)
-    return Objective(tuple(batches), weight, None, params, scope, whole_size, sample)
+    return Objective(tuple(batches), weight, None, params, scope, whole_size, *sample)
 
 
 def _hide_unused(values: Any, weight: Any) -> Any:
@@ -83,15 +85,26 @@ def _hide_unused(values: Any, weight: Any) -> Any:
     return xp.where(unused.T, xp.asarray(values)[weight.argmax()], values)
 
 
-def _choose_sample(weight: Any) -> Any:
+def _sample_rows(weight: Any) -> Any:
     """One row at random from each of equal runs of the rows that have weight."""
-    xp = jnp if isinstance(weight, jax.Array) else np
-    count = xp.cumsum(weight > 0, dtype=np.int32)
+    xp, counted = jnp if isinstance(weight, jax.Array) else np, weight > 0
+    total = xp.asarray(xp.count_nonzero(counted), np.int32)
     share = (np.arange(_SAMPLE_ROWS) + np.random.default_rng(0).random(_SAMPLE_ROWS)) / _SAMPLE_ROWS
-    rank = xp.minimum(
-        (share.astype(np.float32) * count[-1].astype(np.float32)).astype(np.int32), count[-1] - 1
-    )
-    return xp.searchsorted(count, rank, side="right").astype(np.int32)
+    rank = (share.astype(np.float32) * total.astype(np.float32)).astype(np.int32)
+    rank = xp.minimum(rank, total - 1)
+    if xp is np and total == len(weight):
+        return rank
+    return xp.searchsorted(xp.cumsum(counted, dtype=np.int32), rank, side="right").astype(np.int32)
+
+
+def _sample_groups(batches: list[Batch]) -> tuple[Any, ...]:
+    """The rows and inputs of evenly spaced groups of the fullest size class, if it has enough."""
+    batch = max(batches, key=lambda batch: batch.inputs["mask"].sum())
+    n_groups, length = batch.rows.shape
+    stride = n_groups // max(_SAMPLE_GROUPS, _SAMPLE_ROWS // length)
+    if stride < 2:
+        return ()
+    return batch.rows[::stride].ravel(), jax.tree.map(lambda a: a[::stride], batch.inputs)
 
 
 def rebind(objective: Objective, loss: Loss, n_outputs: int | None) -> Objective:
@@ -143,7 +156,8 @@ def _trace_batch(
     require_scalar(fn, "loss", _VECTOR_CURES[loss.scope])
     arguments = pred, shapes(inputs, drop), shapes(params)
     curvature = fn if loss.curvature is None else attempt(loss.curvature, inputs)
-    return Batch(_with_gradient(fn, *arguments), _with_hessian(curvature, *arguments), inputs, rows)
+    fn: Any = with_key_of(_trace_gradient, fn, *arguments)
+    return Batch(fn, with_key_of(_trace_hessian, curvature, *arguments), inputs, rows)
 
 
 def _adapt(fn: Callable[..., Any], loss: Loss, names: list[str], n_outputs: int | None) -> Any:
@@ -165,7 +179,7 @@ def _adapt(fn: Callable[..., Any], loss: Loss, names: list[str], n_outputs: int 
     return call
 
 
-def _with_gradient(fn: Traced, pred: Any, inputs: Any, params: Any) -> Traced:
+def _trace_gradient(fn: Traced, pred: Any, inputs: Any, params: Any) -> Traced:
     def change(direction: Any, pred: Any, constants: Any, *rest: Any) -> Any:
         return jax.vjp(lambda p: Traced(constants, fn.program)(p, *rest), pred)[1](direction)
 
@@ -180,17 +194,17 @@ def _with_gradient(fn: Traced, pred: Any, inputs: Any, params: Any) -> Traced:
             "The loss has no gradient: pred reaches it only through comparisons, rounding or "
             "stop_gradient. Train on a continuous stand-in, and pass this one as eval_metric=."
         )
-    return fn.keyed_on(derivative)
+    return derivative
 
 
-def _with_hessian(fn: Traced, pred: Any, inputs: Any, params: Any) -> Traced | None:
+def _trace_hessian(fn: Traced, pred: Any, inputs: Any, params: Any) -> Traced | None:
     def second(pred: Any, constants: Any, *rest: Any) -> Any:
         return jax.jvp(
             jax.grad(lambda p: Traced(constants, fn.program)(p, *rest)), (pred,), (pred,)
         )
 
     try:
-        return fn.keyed_on(trace(second, pred, shapes(fn.constants), inputs, params))
+        return trace(second, pred, shapes(fn.constants), inputs, params)
     except (NotImplementedError, TypeError, ValueError):  # each is how some operation refuses
         return None
 
@@ -204,7 +218,7 @@ def size_classes(group: Any) -> list[tuple[np.ndarray, np.ndarray]]:
     order, sizes = np.argsort(group, kind="stable").astype(np.int32), np.bincount(group)
     starts, classes = np.cumsum(sizes) - sizes, np.ceil(np.log2(np.maximum(sizes, 4)))
     for shared in range(7, 2, -1):
-        if np.sum(classes <= shared) * 2**shared <= 2 * len(group) + _FREE_PADDING:
+        if np.sum(classes <= shared) * 2**shared <= len(group) + _FREE_PADDING:
             classes = np.maximum(classes, shared)
             break
     batches = []

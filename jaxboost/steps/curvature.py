@@ -1,59 +1,77 @@
 """Second derivatives, without ever holding a matrix for every row or across the rows."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
 from jaxboost.steps.noise import noise
 from jaxboost.steps.objective import Objective, finite_or_zero, off_zero
+from jaxboost.steps.separable import Separable, separate
 
 FEW_OUTPUTS = 8  # up to this many, `hessian="auto"` is exact and full
-_COUPLED_PROBES = 2
+_COUPLED_PROBES = 2  # on a table so large that it has a sample, the nodes' sums need only one
+_ZERO = np.uint32(0)
 
 
-def hessian_product(objective: Objective, scores: Float[Array, "k n"]) -> Callable[[Array], Array]:
+def _linearize(objective: Objective, scores: Array) -> tuple[Array, Callable[[Array], Array]]:
+    """The gradient of the function whose Hessian is used, and products with that Hessian."""
     gradient = jax.grad(lambda scores: objective.terms(scores, curvature=True).sum())
-    return jax.linearize(gradient, scores)[1]
+    return jax.linearize(gradient, scores)
 
 
-def diagonal(
-    objective: Objective, scores: Float[Array, "k n"], exact: bool, seed: Any
-) -> Float[Array, "k n"]:
-    """The Hessian's diagonal, or an unbiased estimate of it.
+def separable_parts(objective: Objective, k: int) -> Separable | None:
+    fn = objective.batches[0].curvature
+    return None if fn is None or k == 1 or objective.coupled else separate(fn.program)
 
-    Each probe is a Hessian-vector product on some of the outputs. Where one covers entries that
-    are coupled, random signs make their cross terms cancel in a node's sum.
-    """
-    k = len(scores)
+
+def derivatives(
+    objective: Objective, scores: Float[Array, "k n"], exact: bool = False, seed: Any = _ZERO
+) -> tuple[Float[Array, "k n"], Float[Array, "k n"]]:
+    """The gradient, and the Hessian's diagonal or an unbiased estimate of it. Both are finite."""
+    k, batch = len(scores), objective.batches[0]
+    fn: Any = batch.curvature
+    g, rows = None, (off_zero(scores), batch.inputs, objective.params)
     if not objective.has_hessian:
-        return jnp.zeros_like(scores)
-    if k == 1 and not objective.coupled:
-        (batch,) = objective.batches
-        fn: Any = batch.curvature
+        h = jnp.zeros_like(scores)
+    elif parts := separable_parts(objective, k):
+        h = objective.weight * jax.vmap(partial(parts.diagonal, fn), (1, 0, None), 1)(*rows)
+    elif k == 1 and not objective.coupled:
         hessian = jax.hessian(lambda pred, *rest: fn(pred[None], *rest))
-        per_row = jax.vmap(hessian, (0, 0, None))(
-            off_zero(scores[0]), batch.inputs, objective.params
-        )
-        return finite_or_zero(objective.weight * per_row)[None]
+        h = (objective.weight * jax.vmap(hessian, (0, 0, None))(rows[0][0], *rows[1:]))[None]
+    else:
+        slope, product = _linearize(objective, scores)
+        h = _probe(objective, product, scores, k if exact else min(k, FEW_OUTPUTS), seed)
+        g = slope if fn.program.jaxpr is batch.fn.program.jaxpr else None  # one pass serves both
+    return finite_or_zero(objective.evaluate(scores)[1] if g is None else g), finite_or_zero(h)
 
-    product = hessian_product(objective, scores)
-    colours, repeats = (
-        k if exact else min(k, FEW_OUTPUTS),
-        _COUPLED_PROBES if objective.coupled else 1,
-    )
+
+def _probe(
+    objective: Objective, product: Callable[[Array], Array], like: Array, colours: int, seed: Any
+) -> Float[Array, "k n"]:
+    """Each probe is a Hessian-vector product on the outputs of one colour.
+
+    Where it covers entries that are coupled, random signs make their cross terms cancel in a
+    node's sum.
+    """
+    k = len(like)
+    repeats = _COUPLED_PROBES if objective.coupled and objective.sample is None else 1
 
     def probe(index: Array, total: Array) -> Array:
-        vector = jnp.broadcast_to(jnp.arange(k)[:, None] % colours == index % colours, scores.shape)
-        vector = vector.astype(scores.dtype)
+        vector = jnp.broadcast_to(jnp.arange(k)[:, None] % colours == index % colours, like.shape)
+        vector = vector.astype(like.dtype)
         if objective.coupled or colours < k:
-            vector *= jnp.sign(noise(objective.identity, seed + index.astype(jnp.uint32), scores))
+            vector *= jnp.sign(noise(objective.identity, seed + index.astype(jnp.uint32), like))
         return total + finite_or_zero(vector * product(vector))
 
-    return lax.fori_loop(0, colours * repeats, probe, jnp.zeros_like(scores)) / repeats
+    if colours * repeats == 1:  # a loop would store all that the gradient's pass had worked out
+        return probe(jnp.int32(0), jnp.zeros_like(like))
+    return lax.fori_loop(0, colours * repeats, probe, jnp.zeros_like(like)) / repeats
 
 
 def summed_hessians(
@@ -62,7 +80,7 @@ def summed_hessians(
     add_up: Callable[[Array], Float[Array, "nodes k"]],
 ) -> Float[Array, "nodes k k"]:
     """Each leaf's Hessian, a column at a time."""
-    product = hessian_product(objective, scores)
+    product = _linearize(objective, scores)[1]
 
     def column(unit: Array) -> Array:
         return add_up(finite_or_zero(product(jnp.broadcast_to(unit[:, None], scores.shape))))

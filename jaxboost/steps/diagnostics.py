@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 from jaxboost.data.dataset import Data
 from jaxboost.pytrees import is_traced
 from jaxboost.steps import targets
-from jaxboost.steps.curvature import diagonal
+from jaxboost.steps.curvature import derivatives
 from jaxboost.steps.inspection import describe_row, inspect
 from jaxboost.steps.objective import Objective
 
@@ -86,7 +86,7 @@ def check_newton(objective: Objective, scores: Array) -> None:
 
 @jax.jit
 def _has_curvature(objective: Objective, scores: Array) -> Array:
-    return (diagonal(objective, scores, False, np.uint32(0)) > 0).any()
+    return (derivatives(objective, scores)[1] > 0).any()
 
 
 def check_progress(objective: Objective, scores: Array, data: Data, n_rounds: int) -> None:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 from jaxboost.kernels.gain import ratio
 from jaxboost.pytrees import is_traced
 from jaxboost.steps import safeguards
-from jaxboost.steps.curvature import diagonal
+from jaxboost.steps.curvature import derivatives
 from jaxboost.steps.implicit import as_root, smooth_slopes
 from jaxboost.steps.inspection import inspect
 from jaxboost.steps.line_search import find_crossing, slopes_along
@@ -65,7 +65,7 @@ def _solve(product: Any, change: Float[Array, " k"], arguments: tuple[Objective,
     hessian = finite_or_zero(jax.vmap(product)(jnp.eye(len(change), dtype=change.dtype)))
     scale = jnp.sqrt(ratio(1.0, jnp.diag(hessian)))
     if arguments[0].coupled:
-        own = jnp.abs(diagonal(*arguments, False, np.uint32(0))).sum(axis=1)
+        own = jnp.abs(derivatives(*arguments)[1]).sum(axis=1)
         scale *= jnp.diag(hessian) > 1e-3 * own
     inverse = jnp.linalg.pinv(scale[:, None] * hessian * scale, rtol=1e-5)
     return (scale[:, None] * inverse * scale) @ change

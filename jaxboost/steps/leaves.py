@@ -40,18 +40,19 @@ class Leaves(NamedTuple):
     total_h: Float[Array, "nodes w"]
     rules: Rules
 
-    def add_up(self, kernels: Kernels, values: Float[Array, "m n"]) -> Float[Array, "nodes m"]:
-        values = values if self.draw is None else jnp.where(self.draw > 0, values * self.draw, 0)
-        return leaf_sums(kernels, self.leaf, (values,), len(self.total_g))[0]
+    def add_up(
+        self, kernels: Kernels, *values: Float[Array, "m n"]
+    ) -> tuple[Float[Array, "nodes m"], ...]:
+        if self.draw is not None:
+            values = tuple(jnp.where(self.draw > 0, a * self.draw, 0) for a in values)
+        return leaf_sums(kernels, self.leaf, values, len(self.total_g))
 
 
 def spread(
     value: Float[Array, "nodes w"], leaf: Int[Array, " n"], output: Any, k: int
 ) -> Float[Array, "k n"]:
     """What a tree adds to each row's scores."""
-    value = lax.optimization_barrier(
-        value
-    )  # or XLA works each leaf's value out again for every row
+    value = lax.optimization_barrier(value)  # or XLA works it out again for every row
     update = value.T.at[:, leaf].get(mode="promise_in_bounds", wrap_negative_indices=False)
     return update if len(update) == k else jnp.where(jnp.arange(k)[:, None] == output, update, 0)
 
@@ -68,7 +69,7 @@ def full_step(
     """Solve with each leaf's summed Hessian, repaired where it is singular or indefinite."""
     rules, eye = leaves.rules, jnp.eye(len(learning), dtype=bool)
     hessian = summed_hessians(
-        leaves.objective, leaves.scores, lambda rows: leaves.add_up(kernels, rows)
+        leaves.objective, leaves.scores, lambda rows: leaves.add_up(kernels, rows)[0]
     )
     # With a unit diagonal, the repair does not depend on the outputs' units.
     size = leaves.total_h + rules.l2

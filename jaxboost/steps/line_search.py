@@ -41,11 +41,14 @@ def find_crossing(
     max_trials: int,
     resolution: Any = 0.0,
     accept_guess: Callable[[Array], Bool[Array, " lines"]] | None = None,
+    neglect: Any = 0.0,
 ) -> Crossing:
     """Search from zero, where each slope is `initial_slope`; one that is not negative stays there.
 
     A line is done at a slope within `flat` of zero, or once its bracket is narrower than
     `resolution` plus `tolerance` times its length. `accept_guess` sees the slopes at `guess`.
+    The search ends once the open lines have at most the share `neglect` of the initial slopes.
+    These get the best estimate so far.
     """
 
     def advance(b: _Bracket) -> _Bracket:
@@ -58,7 +61,7 @@ def find_crossing(
             accepted |= first & accept_guess(s)
         secant = low + (high - low) * ratio(-low_slope, high_slope - low_slope)
         closed = (high < jnp.inf) & (high - low <= tolerance * high + resolution)
-        inside = jnp.where((high <= 4 * low) & jnp.isfinite(secant), secant, low)
+        inside = jnp.where(((high <= 4 * low) | (neglect > 0)) & jnp.isfinite(secant), secant, low)
         best = jnp.where(b.done, b.best, jnp.where(accepted, t, inside))
 
         # Until there is a bracket, trust the secant from zero if the slope has moved most of the
@@ -91,7 +94,13 @@ def find_crossing(
         zero,
         jnp.int32(0),
     )
-    end = lax.while_loop(lambda b: ~b.done.all() & (b.count < max_trials), advance, start)
+    weight = jnp.where(idle, 0, -initial_slope)
+
+    def unfinished(b: _Bracket) -> Array:
+        negligible = jnp.where(b.done, 0, weight).sum() < neglect * weight.sum()
+        return ~b.done.all() & ~negligible & (b.count < max_trials)
+
+    end = lax.while_loop(unfinished, advance, start)
     return Crossing(end.best, end.first_slope)
 
 

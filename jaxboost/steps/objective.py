@@ -44,6 +44,7 @@ class Objective:
         params: The loss's own parameters.
         sample: Rows of positive weight that can stand for all of them, or None if all are needed.
         whole_size: With `scope="all"`, the number of rows before padding.
+        sample_inputs: If the sample is whole groups, their inputs. They are of one size class.
     """
 
     batches: tuple[Batch, ...]
@@ -53,16 +54,27 @@ class Objective:
     scope: Scope = static()
     whole_size: int | None = static()
     sample: Any = None
+    sample_inputs: Any = None
 
-    def sampled(self, *arrays: Float[Array, "k n"]) -> tuple[Any, ...]:
+    def sampled(self, *arrays: Float[Array, "k n"], stride: int = 1) -> tuple[Any, ...]:
         """The objective and the arrays on the sample. Scales need no more, and then cost little."""
-        rows = self.sample
-        if rows is None:
+        if self.sample is None:
             return self, *arrays
-        (batch,) = self.batches
+        if self.coupled:
+            return self._sampled_groups(), *(a[:, self.sample] for a in arrays)
+        (batch,), rows = self.batches, self.sample[::stride]
         batch = batch._replace(inputs=jax.tree.map(lambda a: a[rows], batch.inputs))
         few = replace(self, batches=(batch,), weight=self.weight[rows], sample=None)
         return few, *(a[:, rows] for a in arrays)
+
+    def _sampled_groups(self) -> "Objective":
+        mask, rows = self.sample_inputs["mask"], self.sample
+        like = next(b for b in self.batches if b.inputs["mask"].shape[1] == mask.shape[1])
+        places = jnp.arange(mask.size).reshape(mask.shape)
+        batch = Batch(like.fn, like.curvature, self.sample_inputs, places)
+        identity = None if self.identity is None else self.identity[rows]
+        weight = self.weight[rows] * mask.ravel()
+        return Objective((batch,), weight, identity, self.params, self.scope, None)
 
     @property
     def coupled(self) -> bool:

@@ -1,6 +1,7 @@
 """Rescaling each leaf's step on the true loss, where the Newton step is poor."""
 
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +18,7 @@ from jaxboost.steps.safeguards import Safeguards
 
 _POOR = 0.5  # a Newton step is poor if it leaves this share of the slope, or overshoots by it
 _ROUNDING = 1e-3  # a smaller relative rise of the loss may be rounding
+_SLACK_AT_FULL_RATE, _MOST_SLACK = 0.025, 0.25  # shares of the slope that a search may leave
 
 
 def refine(
@@ -24,6 +26,7 @@ def refine(
     leaves: Leaves,
     step: Float[Array, "nodes w"],
     guards: Safeguards,
+    rate: Float[Array, " w"],
     wanted: Bool[Array, ""],
     always: bool,
 ) -> tuple[Float[Array, " nodes"], Bool[Array, ""]]:
@@ -33,13 +36,13 @@ def refine(
     Newton step that is good enough stays as it is.
     """
 
-    def find(leaves: Leaves, step: Array, wanted: Array) -> tuple[Array, Array]:
+    def find(leaves: Leaves, step: Array, rate: Array, wanted: Array) -> tuple[Array, Array]:
         skip = jnp.ones(1 if leaves.objective.coupled else len(step), step.dtype), jnp.bool_(False)
         return lax.cond(
-            wanted, lambda: _find_multiples(kernels, leaves, step, always), lambda: skip
+            wanted, lambda: _find_multiples(kernels, leaves, step, rate, always), lambda: skip
         )
 
-    multiple, poor = search(find, leaves, step, wanted)
+    multiple, poor = search(find, leaves, step, rate, wanted)
     solved = (multiple != 1) & (multiple > 0)
     arguments = partial(_smooth_slope, kernels), solve_each, multiple, (leaves, step, guards)
     moving = lax.cond(solved.any(), lambda: as_root(*arguments), lambda: multiple)
@@ -61,11 +64,11 @@ def _smooth_slope(kernels: Kernels, multiple: Array, arguments: tuple) -> Array:
     slopes = finite_or_zero(smooth_slopes(objective, moved, direction, width, guards.kinked.any()))
     if objective.coupled:
         return slopes + _penalty_slope(leaves, step, multiple).sum()
-    return leaves.add_up(kernels, slopes[None])[:, 0] + _penalty_slope(leaves, step, multiple)
+    return leaves.add_up(kernels, slopes[None])[0][:, 0] + _penalty_slope(leaves, step, multiple)
 
 
 def _find_multiples(
-    kernels: Kernels, leaves: Leaves, step: Float[Array, "nodes w"], always: bool
+    kernels: Kernels, leaves: Leaves, step: Float[Array, "nodes w"], rate: Array, always: bool
 ) -> tuple[Float[Array, " #nodes"], Bool[Array, ""]]:
     objective, k = leaves.objective, len(leaves.scores)
     direction = spread(step, leaves.leaf, leaves.output, k)
@@ -83,10 +86,13 @@ def _find_multiples(
         broken = ~jnp.isfinite(rows)
         # Past a hill the slope can be level or downhill again, and only the value shows the climb.
         rise = jnp.zeros_like(rows) if objective.coupled else finite_or_zero(terms - ceiling)
-        sums = leaves.add_up(kernels, jnp.stack([jnp.where(broken, 0, rows), broken, rise]))
-        slopes = sums[:, 0] + _penalty_slope(leaves, step, multiple)
-        climbed = (sums[:, 2] > 0) & (slopes * multiple < sums[:, 2])  # never, if it is convex
-        return by_line(jnp.where((sums[:, 1] > 0) | climbed, jnp.inf, slopes))
+        columns = jnp.where(broken, 0, rows), broken.astype(rows.dtype), rise
+        slopes, broken, rise = (
+            a[:, 0] for a in leaves.add_up(kernels, *(a[None] for a in columns))
+        )
+        slopes += _penalty_slope(leaves, step, multiple)
+        climbed = (rise > 0) & (slopes * multiple < rise)  # never, if it is convex
+        return by_line(jnp.where((broken > 0) | climbed, jnp.inf, slopes))
 
     initial = by_line((leaves.total_g * step).sum(axis=1) + _penalty_slope(leaves, step, 0))
 
@@ -94,16 +100,21 @@ def _find_multiples(
         return ~(jnp.where(initial < 0, jnp.abs(slopes), 0).sum() <= _POOR * jnp.abs(initial).sum())
 
     tolerance, max_trials = (1e-4, 24) if always else (1e-2, 10)
+    slack: Any = 0.0
     if step.dtype == np.float64:  # asked for by those who check derivatives, among others
         tolerance, max_trials = 1e-9, 40
+    elif objective.sample is not None and not always:
+        # Each trial is a pass over many rows, and later rounds mend what a small step misses.
+        slack = jnp.minimum(_MOST_SLACK, ratio(_SLACK_AT_FULL_RATE, jnp.abs(rate).max()))
     crossing = find_crossing(
         slope,
         initial,
         jnp.ones_like(initial),
-        flat=tolerance * jnp.abs(initial),
+        flat=(tolerance + slack) * jnp.abs(initial),
         tolerance=tolerance,
         max_trials=max_trials,
         accept_guess=None if always else lambda s: ~is_poor(s) & (s <= -initial),
+        neglect=slack / 2,
     )
     poor = is_poor(crossing.first_slope) | always
     return jnp.where(poor | (initial < 0), crossing.distance, 1), poor

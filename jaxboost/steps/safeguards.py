@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxboost.kernels.gain import ratio
-from jaxboost.steps.curvature import diagonal
+from jaxboost.steps.curvature import derivatives
 from jaxboost.steps.implicit import as_root, search, solve_each
 from jaxboost.steps.line_search import find_crossing, slopes_along
 from jaxboost.steps.objective import Objective, finite_or_zero
@@ -21,6 +21,7 @@ _REACHES_PER_STEP = 16.0
 _KINK_WIDTH = 3.0  # in reaches
 _OCTAVES, _HALVINGS = 10, 6  # of the search for a row's own minimum, around 8 reaches
 _OUTPUTS_MOVED_APART = 16
+_MOST_THINNING = 8  # of the sample, as each row of many outputs costs more
 _PERIOD = 16
 _LINEAR = 1e-3
 
@@ -86,12 +87,8 @@ def _blocks(n_outputs: int) -> Bool[Array, "blocks k"]:
 
 
 def measure(objective: Objective, scores: Float[Array, "k n"], last: Safeguards) -> Safeguards:
-    objective, scores = objective.sampled(scores)
-    g, h = (
-        finite_or_zero(objective.evaluate(scores)[1]),
-        diagonal(objective, scores, False, np.uint32(0)),
-    )
-    point = _Point(objective, scores, g, h)
+    objective, scores = objective.sampled(scores, stride=min(_MOST_THINNING, len(scores) // 2 or 1))
+    point = _Point(objective, scores, *derivatives(objective, scores))
     reach, quadratic, kinked = search(_survey, point, last.reach)
 
     def excess(reach: Array, point: _Point) -> Array:

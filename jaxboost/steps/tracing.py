@@ -7,7 +7,7 @@ Arrays that it closes over become leaves, and what it computes becomes the stati
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -17,6 +17,9 @@ from jax.extend.core import Literal
 from jax.tree_util import register_dataclass
 
 from jaxboost.pytrees import static
+
+_REMEMBERED = 64
+_DERIVED: dict[tuple, tuple[bytes | None, list[Any]]] = {}
 
 
 @dataclass(frozen=True)
@@ -38,16 +41,6 @@ class Traced:
         results = jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(self.program.results), results)
 
-    def keyed_on(self, other: "Traced") -> "Traced":
-        """Add a derivative to the key: a jaxpr does not show its custom derivative rules."""
-        digest = hashlib.sha256(self.program.digest + other.program.digest)
-        for constant in other.constants:
-            if not isinstance(constant, jax.core.Tracer):
-                digest.update(_to_bytes(constant))
-        return Traced(
-            self.constants, Program(digest.digest(), self.program.jaxpr, self.program.results)
-        )
-
 
 def trace(fn: Callable[..., Any], *args: Any) -> Traced:
     """`args` are pytrees of arrays or of their shapes."""
@@ -56,6 +49,37 @@ def trace(fn: Callable[..., Any], *args: Any) -> Traced:
     digest = hashlib.sha256(f"{closed.jaxpr}{jax.tree.structure((args, results))}".encode())
     _add_values(digest, closed.jaxpr)
     return Traced(list(closed.consts), Program(digest.digest(), closed.jaxpr, results))
+
+
+def with_key_of(derive: Callable[..., Traced | None], fn: Traced, *args: Any) -> Traced | None:
+    """Add `derive(fn, *args)` to the key, as a jaxpr does not show its custom derivative rules.
+
+    That takes longer than a small fit's rounds, so it is done once for each program and its rules.
+    """
+    rules = _rules(fn.program.jaxpr)
+    key = derive, fn.program.digest, jax.config.jax_enable_x64, *map(id, rules)
+    if (known := _DERIVED.get(key)) is None:
+        known = _combined_digest(fn, derive(fn, *args)), rules  # kept, so no other gets their ids
+        if len(_DERIVED) >= _REMEMBERED:
+            _DERIVED.clear()
+        _DERIVED[key] = known
+    return known[0] and Traced(fn.constants, replace(fn.program, digest=known[0]))
+
+
+def _combined_digest(fn: Traced, other: Traced | None) -> bytes | None:
+    if other is None:
+        return None
+    digest = hashlib.sha256(fn.program.digest + other.program.digest)
+    for constant in other.constants:
+        if not isinstance(constant, jax.core.Tracer):
+            digest.update(_to_bytes(constant))
+    return digest.digest()
+
+
+def _rules(jaxpr: Any) -> list[Any]:
+    """The equations with custom derivatives. JAX keeps those within a jitted function."""
+    found = [equation for equation in jaxpr.eqns if "custom" in equation.primitive.name]
+    return found + [r for e in jaxpr.eqns for inner in _inner_jaxprs(e) for r in _rules(inner)]
 
 
 def _to_bytes(value: Any) -> bytes:

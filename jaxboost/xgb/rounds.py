@@ -23,7 +23,7 @@ from jaxboost.model.model import Model
 from jaxboost.model.spec import Spec
 from jaxboost.pytrees import as_real, real_dtype
 from jaxboost.steps.binding import bind
-from jaxboost.steps.curvature import diagonal
+from jaxboost.steps.curvature import derivatives
 from jaxboost.xgb.derivatives import parabola
 from jaxboost.xgb.dmatrix import DMatrix
 from jaxboost.xgb.metrics import read_metrics
@@ -97,8 +97,8 @@ def _estimate_start(objective: Objective, rows: Rows, n_outputs: int | None) -> 
 
 @jax.jit
 def _newton_step(bound: Any, scores: Any) -> Any:
-    h = diagonal(bound, scores, True, np.uint32(0))
-    return -bound.evaluate(scores)[1].sum(axis=1) / jnp.maximum(h.sum(axis=1), 1e-6)
+    g, h = derivatives(bound, scores, exact=True)
+    return -g.sum(axis=1) / jnp.maximum(h.sum(axis=1), 1e-6)
 
 
 def grow(
