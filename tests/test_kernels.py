@@ -1,4 +1,9 @@
-"""The portable kernels against a naive tree, and the Numba kernels against the portable ones."""
+"""Trees against a naive one, and the Numba kernels' against those of the accelerator kernels.
+
+The Numba kernels run on the CPU, and the others on the default backend.
+"""
+
+from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +17,11 @@ import jaxboost as jb
 from jaxboost.data import wide
 from jaxboost.data.features import read_features
 from jaxboost.data.matrix import as_matrix, to_device
-from jaxboost.kernels import choose_kernels
+from jaxboost.kernels import _PORTABLE, choose_kernels
 from jaxboost.kernels.cpu import workspace
+from jaxboost.kernels.xla import pool
 from jaxboost.tree.binning import make_bins
+from tests.cuda_host import CUDA, ON_GPU
 from tests.naive import assert_same_trees, naive_tree, paths, trees
 
 RULES = {"max_depth": 4, "reg_lambda": 1.0, "min_child_weight": 1.0}
@@ -24,10 +31,21 @@ def squared(pred, y):
     return jnp.sum((pred - y) ** 2) / 2
 
 
+def on_device_for(kernels):
+    return (
+        jax.default_device(jax.devices("cpu")[0])
+        if ON_GPU and kernels == "numba"
+        else nullcontext()
+    )
+
+
 def fit(X, y, **params):
     loss = jb.Loss(squared, n_outputs=y.shape[1] if y.ndim == 2 else None)
     fixed = {"step": "newton", "hessian": "diagonal", "base_score": 0.0, "verbose": 0}
-    return jb.fit(loss, X, y, **{"n_estimators": 1, "learning_rate": 1.0} | fixed | RULES | params)
+    with on_device_for(params.get("kernels")):
+        return jb.fit(
+            loss, X, y, **{"n_estimators": 1, "learning_rate": 1.0} | fixed | RULES | params
+        )
 
 
 def numeric(n=250, k=0, seed=0):
@@ -120,27 +138,28 @@ def test_weights_over_twelve_orders(kernels, spread):
 @pytest.mark.parametrize("table", [numeric, categorical, mostly_zero])
 def test_both_kernels_bin_alike(table, max_bin):
     X, schema = read_features(table()[0])
-    fast, portable = (
-        make_bins(X, schema, max_bin, choose_kernels(name, 2), 2).cells for name in ("numba", "xla")
-    )
+    with on_device_for("numba"):
+        fast = make_bins(X, schema, max_bin, choose_kernels("numba", 2, "cpu"), 2).cells
+    portable = make_bins(X, schema, max_bin, choose_kernels("xla"), 2).cells
     n, stored = X.shape[0], getattr(X, "nnz", 0)
     assert_array_equal(fast.by_feature[:, :n], portable.by_feature[:, :n])
     assert_array_equal(fast.entries[:stored], portable.entries[:stored])
 
 
-def assert_kernels_agree(X, y, weight, **params):
+def assert_kernels_agree(X, y, weight, other="xla", **params):
     """Splits that tie may differ, so this compares what they do to the training rows."""
     fast, portable = (
         fit(X, y, weight=weight, n_estimators=3, learning_rate=0.5, kernels=name, **params)
-        for name in ("numba", "xla")
+        for name in ("numba", other)
     )
     assert_array_equal(fast.forest.size, portable.forest.size)
     assert_allclose(fast.predict(X), portable.predict(X), atol=1e-4)
 
-    matrix = to_device(as_matrix(read_features(X, fast.spec.schema)[0], fast.spec.schema), len(y))
+    matrix = as_matrix(read_features(X, fast.spec.schema)[0], fast.spec.schema)
     for name in ("numba", "xla"):
-        kernels, forest = choose_kernels(name, 2), jax.device_put(fast.forest)
-        scores = jax.jit(kernels.predict, static_argnums=2)(forest, matrix, y[0].size)
+        with on_device_for(name):
+            predict = jax.jit(choose_kernels(name, 2, "cpu").predict, static_argnums=2)
+            scores = predict(jax.device_put(fast.forest), to_device(matrix, len(y)), y[0].size)
         assert_allclose(scores.T.reshape(y.shape), fast.predict(X), atol=1e-5)
     return fast, portable
 
@@ -163,10 +182,24 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_both_kernels_grow_and_predict_alike(case):
+# These share all but two passes with "xla", and `test_kernel_passes` finds those exact.
+ON_ANY_MACHINE = {
+    "xla-matmul": ["categorical vectors"],
+    "cuda": ["sampled and counted", "lossguide"],
+}
+PAIRS = [
+    (case, other)
+    for case in CASES
+    for other in ("xla", *ON_ANY_MACHINE)
+    if ON_GPU or case in ON_ANY_MACHINE.get(other, CASES)
+]
+
+
+@pytest.mark.parametrize(("case", "other"), PAIRS)
+def test_both_kernels_grow_and_predict_alike(case, other, monkeypatch):
+    monkeypatch.setitem(_PORTABLE, "cuda", CUDA)
     rows, params = CASES[case]
-    fast, portable = assert_kernels_agree(*rows, **params)
+    fast, portable = assert_kernels_agree(*rows, other, **params)
     assert fast.forest.size.min() > 7
     assert_allclose(fast.forest.nodes.gain, portable.forest.nodes.gain, rtol=1e-3, atol=1e-2)
     assert_array_equal(fast.forest.nodes.left, portable.forest.nodes.left)
@@ -175,6 +208,7 @@ def test_both_kernels_grow_and_predict_alike(case):
 def test_deep_trees_agree_even_when_the_pool_runs_out(monkeypatch):
     X, y, weight = numeric(3000)
     params = {"max_bin": 16, "min_child_weight": 4.0}
+    monkeypatch.setattr(pool, "_POOL_BYTES", 0)  # it then holds one window, and a level has more
     fast, _ = assert_kernels_agree(X, y, weight, max_depth=20, **params)
     depths = [len(path) for path in paths(next(trees(fast)))]
     assert np.bincount(depths).max() > 64
@@ -182,16 +216,18 @@ def test_deep_trees_agree_even_when_the_pool_runs_out(monkeypatch):
 
     monkeypatch.setattr(workspace, "_POOL_BYTES", 20_000)  # about four histograms
     # Another depth limit, which no tree reaches, compiles the loop anew.
+    params["kernels"] = "numba"
     starved = fit(X, y, weight=weight, n_estimators=3, learning_rate=0.5, max_depth=21, **params)
     assert_same_trees(fast, starved)
 
 
+@pytest.mark.parametrize("kernels", ["xla", "numba"])
 @pytest.mark.parametrize("outlier", [0.0, 1e9])
-def test_a_large_table_loses_nothing_to_narrow_sums(outlier):
+def test_a_large_table_loses_nothing_to_narrow_sums(kernels, outlier):
     X, y, weight = numeric(40_000)
     X = X.round()
     X[0, 0], y[0] = 10, outlier
-    model = fit(X, y, weight=weight, min_child_weight=0.0)
+    model = fit(X, y, weight=weight, kernels=kernels, min_child_weight=0.0)
     expected = naive_steps(X, y, weight, min_child_weight=0.0)
     assert_allclose(model.predict(X), expected, rtol=1e-5, atol=1e-5)
 
@@ -206,7 +242,7 @@ def test_a_large_table_loses_nothing_to_narrow_sums(outlier):
     ids=["dense", "sparse", "categorical vectors"],
 )
 def test_threads_do_not_change_the_model(table, params):
-    X, y, weight = table()
+    (X, y, weight), params = table(), params | {"kernels": "numba"}
     one, *others = (fit(X, y, weight=weight, n_estimators=3, n_jobs=n, **params) for n in (1, 2, 5))
     for other in others:
         assert_same_trees(one, other)
