@@ -57,7 +57,8 @@ def predict(forest: Forest, matrix: Matrix, n_outputs: int) -> Float[Array, "k n
         scores = jnp.zeros((n_outputs, size), value.dtype)
         return lax.scan(add_trees, scores, (root, output, tree < n_trees))[0]
 
-    block = blocks.BLOCK_CELLS // (tree.shape[1] * value.shape[1])
+    # A walk holds five words for each row and tree, so that many values take no more.
+    block = blocks.BLOCK_CELLS // (tree.shape[1] * -(-value.shape[1] // 5))
     return blocks.map_blocks(of_rows, n, block, axis=1)
 
 
