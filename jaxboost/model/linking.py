@@ -7,8 +7,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxboost.data.padding import pad_rows, padded_size
+from jaxboost.data.padding import aligned_zeros, pad_rows, padded_size
 from jaxboost.losses.links import LINKS
+from jaxboost.model.host import copy_rows
+from jaxboost.native import thread_count
 from jaxboost.steps.calling import choose_dtypes, named_arguments, shapes, trace_explained
 from jaxboost.steps.tracing import Traced
 
@@ -54,11 +56,20 @@ def _map_rows(fn: Traced, raw: Array, inputs: dict[str, Any], params: Any) -> An
     return jax.vmap(fn, (0, 0, None))(raw, inputs, params)
 
 
-def apply_link_on_host(link: Any, raw: np.ndarray, extras: dict[str, Any], params: Any) -> Any:
+def apply_link_on_host(
+    link: Any, raw: np.ndarray, extras: dict[str, Any], params: Any, n_jobs: int | None = None
+) -> Any:
     """Padded, so that each new number of rows does not compile the link again."""
     if link is None:
         return raw
-    n = len(raw)
-    if n > 1:
-        raw, extras = jax.tree.map(lambda a: pad_rows(a, padded_size(n)), (raw, extras))
-    return jax.tree.map(lambda a: np.array(a)[:n], apply_link(link, raw, extras, params))
+    n, threads = len(raw), thread_count(n_jobs)
+    if n <= 1:
+        return jax.tree.map(np.array, apply_link(link, raw, extras, params))
+    dtype = jax.dtypes.canonicalize_dtype(raw.dtype)
+    padded = copy_rows(raw, aligned_zeros((padded_size(n), *raw.shape[1:]), dtype), threads)
+    padded[n:] = padded[n - 1]
+    extras = jax.tree.map(lambda a: pad_rows(a, len(padded)), extras)
+    return jax.tree.map(
+        lambda a: copy_rows(np.asarray(a), np.empty((n, *a.shape[1:]), a.dtype), threads),
+        apply_link(link, padded, extras, params),
+    )

@@ -12,11 +12,11 @@ import numpy as np
 from jax.tree_util import register_dataclass
 
 from jaxboost.data.dataset import Data, as_data
-from jaxboost.data.matrix import as_matrix, count_rows
+from jaxboost.data.matrix import as_matrix
 from jaxboost.devices import find_device, stays_in_jax
-from jaxboost.kernels.cpu.traversal import host_forest, walk_on_host
 from jaxboost.kernels.forest import Forest
 from jaxboost.model import files
+from jaxboost.model.host import HostTrees, add_up
 from jaxboost.model.importances import importances
 from jaxboost.model.linear import Linear
 from jaxboost.model.linking import apply_link, apply_link_on_host
@@ -111,10 +111,9 @@ class Model:
         if isinstance(raw, jax.Array) or is_traced(data.extras):
             return apply_link(link, raw, data.extras, self.loss_params)
         with nullcontext() if device is None else jax.default_device(find_device(device)):
-            if any(self.spec.offset):
-                with jax.enable_x64(True):
-                    return apply_link_on_host(link, raw, data.extras, self.loss_params)
-            return apply_link_on_host(link, raw, data.extras, self.loss_params)
+            arguments = link, raw, data.extras, self.loss_params, self.spec.n_jobs
+            with jax.enable_x64(True) if any(self.spec.offset) else nullcontext():
+                return apply_link_on_host(*arguments)
 
     def predict_raw(
         self, X: Any, *, base_margin: Any = None, n_rounds: int | None = None, device: Any = None
@@ -127,8 +126,7 @@ class Model:
         if self.linear is not None:
             scores = self.linear.scores(features)
         elif on_host:
-            scores = np.empty((k, count_rows(matrix)))
-            self._walk(matrix, n_trees, scores, np.empty((0, 0), np.int32))
+            scores = self._host.scores(matrix, int(n_trees), k, thread_count(spec.n_jobs))
         elif len(self.forest.root):
             forest = _first_trees(self.forest, n_trees)
             scores = scores_in_jax(forest, matrix, k, placement, spec.n_jobs)
@@ -144,8 +142,7 @@ class Model:
         (features, placement), n_trees = self._place(data, device), self._count_trees(n_rounds)
         matrix = as_matrix(features, spec.schema)
         if self._runs_on_host(features, placement):
-            leaves = np.empty((n_trees, len(data)), np.int32)
-            self._walk(matrix, n_trees, np.empty((0, 0)), leaves)
+            leaves = self._host.leaves(matrix, int(n_trees), thread_count(spec.n_jobs))
         else:
             leaves = leaves_in_jax(self.forest, matrix, placement, spec.n_jobs)
             leaves = leaves if is_traced(n_trees) else leaves[:n_trees]
@@ -217,10 +214,12 @@ class Model:
     def _add_base(self, scores: Any, data: Data) -> Any:
         """Add the intercept and the rows' margin to `(outputs, n)` scores."""
         intercept = self.intercept if is_traced(self.intercept) else np.asarray(self.intercept)
-        scores = scores + intercept[:, None] + np.array(self.spec.offset)[:, None]
-        if data.base_margin is None:
-            return scores
-        return scores + margin_rows(data.base_margin, len(scores))
+        terms = [intercept[:, None], np.array(self.spec.offset)[:, None]]
+        if data.base_margin is not None:
+            terms.append(margin_rows(data.base_margin, len(scores)))
+        if isinstance(scores, np.ndarray) and not is_traced(terms):
+            return add_up(scores, terms, thread_count(self.spec.n_jobs))
+        return sum(terms, scores)
 
     def _count_trees(self, n_rounds: int | None) -> Any:
         if n_rounds is None:
@@ -255,14 +254,8 @@ class Model:
         return True
 
     @cached_property
-    def _host_forest(self) -> Forest:
-        return host_forest(self.forest)
-
-    def _walk(self, matrix: Any, n_trees: Any, scores: np.ndarray, leaves: np.ndarray) -> None:
-        n_trees = min(int(n_trees), len(self.forest.root))
-        walk_on_host(
-            self._host_forest, matrix, n_trees, scores, leaves, thread_count(self.spec.n_jobs)
-        )
+    def _host(self) -> HostTrees:
+        return HostTrees(self.forest)
 
     def __getstate__(self) -> dict[str, Any]:
         """The fields alone, so that a copy is checked anew."""

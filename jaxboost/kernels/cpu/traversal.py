@@ -52,6 +52,11 @@ def _sparse_value(matrix: Matrix, row: int, feature: int) -> float:
 
 
 @inline
+def _above(x: float, threshold: float, missing_left: bool) -> bool:
+    return (x > threshold) | ((x != x) & (not missing_left))
+
+
+@inline
 def goes_right(forest: Forest, matrix: Matrix, node: Any, row: int, plain: bool) -> bool:
     """The test of a split. `plain` promises a dense matrix and a numeric split."""
     nodes = forest.nodes
@@ -60,39 +65,75 @@ def goes_right(forest: Forest, matrix: Matrix, node: Any, row: int, plain: bool)
     else:
         x = _sparse_value(matrix, row, nodes.feature[node])
     if plain or nodes.level_set[node] < 0:
-        return (x > nodes.threshold[node]) | ((x != x) & (not nodes.missing_left[node]))
+        return _above(x, nodes.threshold[node], nodes.missing_left[node])
     level = np.int64(x) if 0 <= x < 2**31 else -1
     return has_level(forest.level_sets[U(nodes.level_set[node])], level) == nodes.missing_left[node]
 
 
 @inline
-def _step(forest: Forest, matrix: Matrix, root: int, first: int, at: Any, plain: bool) -> bool:
-    """Move a block of rows down one level, and say whether any is still above a leaf."""
-    nodes, moving = forest.nodes, False
-    for i in range(len(at)):
-        node = U(root + at[U(i)])
-        left, right = nodes.left[node], goes_right(forest, matrix, node, first + i, plain)
-        at[U(i)] = left + right if left else at[U(i)]
-        moving |= nodes.left[U(root + at[U(i)])] != 0
-    return moving
+def _step(
+    forest: Forest, root: int, matrix: Matrix, first: int, at: Any, waiting: Any, plain: bool
+) -> int:
+    """Move the waiting rows down one level. Those still above a leaf stay, and are counted."""
+    left, count = forest.nodes.left, 0
+    for j in range(len(waiting)):
+        i = np.uint32(waiting[U(j)])
+        node = U(root + at[i])
+        child = left[node] + goes_right(forest, matrix, node, first + i, plain)
+        at[i], waiting[U(count)] = child, i
+        count += left[U(root + child)] != 0
+    return count
 
 
 @inline
-def _first_levels(forest: Forest, tree: int, X: Any, at: Any) -> bool:
-    """`_step` through the levels that a tree of this size must have, for rows with no NaN.
+def descend(forest: Forest, tree: int, matrix: Matrix, first: int, at: Any, waiting: Any) -> None:
+    """Move the rows from `first` on, which are `at` these nodes, down to their leaves."""
+    root, count = forest.root[tree], 0
+    for i in range(len(at)):
+        waiting[U(count)] = i
+        count += forest.nodes.left[U(root + at[U(i)])] != 0
+    plain = len(matrix.row_start) == 0 and forest.level_sets.size == 0
+    while count and plain:  # as a constant, this drops the other cases from the loop
+        count = _step(forest, root, matrix, first, at, waiting[:count], True)
+    while count:
+        count = _step(forest, root, matrix, first, at, waiting[:count], False)
 
-    It is the same test with less to load, and most trees end here.
+
+@inline
+def clear(array: Any) -> None:
+    """Numba's own assignment to a slice is several times slower."""
+    cells = array.reshape(array.size)
+    for i in range(len(cells)):
+        cells[U(i)] = 0
+
+
+@inline
+def add_leaves(forest: Forest, tree: int, at: Any, totals: Any) -> None:
+    """Add to `totals`, `(rows, outputs)`."""
+    value, output = forest.nodes.value[forest.root[tree] :], forest.output[tree]
+    for k in range(value.shape[1]):
+        for i in range(len(at)):
+            totals[U(i), U(output + k)] += value[np.uint32(at[U(i)]), U(k)]
+
+
+@inline
+def _first_levels(forest: Forest, tree: int, X: Any, at: Any, complete: bool) -> bool:
+    """Go through the levels that a tree of this size must have, and say if any row is not done.
+
+    It is the plain test with less to load, and most trees end here. `complete` promises no NaN.
     """
     root, nodes = forest.root[tree], forest.nodes
     left, feature, threshold = nodes.left[root:], nodes.feature[root:], nodes.threshold[root:]
-    size = forest.size[tree]
+    missing_left, size = nodes.missing_left[root:], forest.size[tree]
     for i in range(len(at) if size > 1 else 0):
-        at[U(i)] = left[0] + (X[U(i), U(feature[0])] > threshold[0])
+        x = X[U(i), U(feature[0])]
+        at[U(i)] = left[0] + _above(x, threshold[0], complete or missing_left[0])
     while size > 3:
         size >>= 1
         for i in range(len(at)):
             node = np.uint32(at[U(i)])
-            child = left[node] + (X[U(i), np.uint32(feature[node])] > threshold[node])
+            x = X[U(i), np.uint32(feature[node])]
+            child = left[node] + _above(x, threshold[node], complete or missing_left[node])
             at[U(i)] = max(child * (left[node] != 0), node)
     inner = 0
     for i in range(len(at)):
@@ -115,26 +156,25 @@ def walk(
 ) -> None:
     """Write `scores` `(outputs, rows)` and `leaves` `(trees, rows)`. Either may be empty."""
     plain = len(matrix.row_start) == 0 and forest.level_sets.size == 0
-    value, width = forest.nodes.value, forest.nodes.value.shape[1]
-    block, totals = np.empty(_BLOCK, np.int32), np.empty((_BLOCK, len(scores)))
+    block, waiting = np.empty(_BLOCK, np.int32), np.empty(_BLOCK, np.int32)
+    totals = np.empty((_BLOCK, len(scores)))
     for first in range(begin, end, _BLOCK):
         at = block[: min(_BLOCK, end - first)]
-        totals[: len(at)] = 0.0
+        clear(totals)
         X = matrix.values[first : first + len(at)]
         complete = plain and X.shape[1] <= 4 * n_trees and not _has_nan(X)  # if looking is worth it
         for tree in range(n_trees):
-            root, output = forest.root[tree], forest.output[tree]
-            at[:] = 0
-            moving = not complete or _first_levels(forest, tree, X, at)
-            while moving and plain:  # as a constant, this drops the other cases from the loop
-                moving = _step(forest, matrix, root, first, at, True)
-            while moving:
-                moving = _step(forest, matrix, root, first, at, False)
+            clear(at)
+            if complete:  # as a constant, this drops the test for NaN from the loop
+                unfinished = _first_levels(forest, tree, X, at, True)
+            else:
+                unfinished = not plain or _first_levels(forest, tree, X, at, False)
+            if unfinished:
+                descend(forest, tree, matrix, first, at, waiting)
             for i in range(len(at) if len(leaves) else 0):
                 leaves[U(tree), U(first + i)] = at[U(i)]
-            for k in range(width if len(scores) else 0):
-                for i in range(len(at)):
-                    totals[U(i), U(output + k)] += value[U(root + at[U(i)]), U(k)]
+            if len(scores):
+                add_leaves(forest, tree, at, totals)
         for k in range(len(scores)):
             for i in range(len(at)):
                 scores[U(k), U(first + i)] = totals[U(i), U(k)]
