@@ -65,6 +65,30 @@ def test_thresholds_are_xgboosts_for_values_that_training_never_met():
     assert_both_give(compute)
 
 
+@pytest.mark.parametrize("form", [np.asarray, np.asfortranarray, sparse.csr_array])
+def test_thresholds_are_training_values_when_a_bin_holds_several(form, monkeypatch):
+    monkeypatch.setattr("jaxboost.xgb.thresholds._BATCH_CELLS", 1)
+    monkeypatch.setattr("jaxboost.xgb.thresholds.thread_count", lambda _: 3)
+    features = (X + np.random.default_rng(0).random(X.shape)).astype(np.float32)
+    dtrain, scores = xgb.DMatrix(form(features), Y), {}
+    booster = xgb.train(SMALL, dtrain, 5, [(dtrain, "t")], evals_result=scores, verbose_eval=False)
+    splits = booster.trees_to_dataframe().query("Feature != 'Leaf' and Split < 1e30")
+    assert len(splits) > 25
+    for name, value in zip(splits.Feature, splits.Split, strict=True):
+        assert np.float32(value) in features[:, int(name[1:])]
+    error = booster.inplace_predict(form(features)) - Y
+    assert scores["t"]["rmse"][-1] == pytest.approx(np.sqrt(np.mean(error**2)), rel=1e-5)
+
+
+def test_only_predicting_in_place_takes_infinities():
+    rows = np.where(X == np.nanmax(X), np.inf, X)
+    assert_both_give(lambda library: run(library, {})[0].inplace_predict(rows))
+    with pytest.raises(ValueError, match="holds inf"):
+        xgb.DMatrix(rows)
+    with pytest.raises(ValueError, match="holds inf"):
+        xgb.XGBRegressor().fit(rows, Y)
+
+
 def test_constraints_can_be_text():
     params = {"monotone_constraints": "(1,0,-1)", "interaction_constraints": "[[0, 2], [1, 3, 4]]"}
     assert_both_give(lambda library: fitted(library, params | {"eta": "0.2"}))

@@ -5,15 +5,15 @@ from typing import Any, ClassVar, Self
 import jax
 import numpy as np
 from jaxtyping import Float
-from sklearn.utils import Tags
 from sklearn.utils.metadata_routing import MetadataRequest
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import validate_data
 
 from jaxboost.boosting.compatibility import check_extras_are_used
 from jaxboost.boosting.evaluation import naming_set
 from jaxboost.boosting.fit import fit
 from jaxboost.config import PARAMETERS, describe_unknown, read_params
 from jaxboost.data.dataset import Data
+from jaxboost.data.tables import as_table
 from jaxboost.estimators.inputs import check_features, extras_named_by, merge_extras, name_sets
 from jaxboost.estimators.parameters import Parameterised
 from jaxboost.losses import Loss, as_loss
@@ -31,10 +31,12 @@ class Estimator(Parameterised):
         "missing": None,
         "importance_type": "total_gain",
     }
+    _result = "model_"
     objective: Any
     missing: float | None
     importance_type: str
     model_: Model
+    n_features_in_: int
 
     def fit(
         self,
@@ -130,11 +132,20 @@ class Estimator(Parameterised):
         )
 
     def _features(self, X: Any) -> Any:
-        return validate_data(self, check_features(X, self), reset=False, skip_check_array=True)
+        """scikit-learn is slow to compare columns, so it is asked only to explain a difference."""
+        table = None if isinstance(X, np.ndarray) else as_table(X)
+        names = vars(self).get("feature_names_in_")
+        if table is None:
+            X = check_features(X, self)
+            same = names is None and X.shape[1:] == (self.n_features_in_,)
+        else:
+            same = names is not None and table.columns == names.tolist()
+        return X if same else validate_data(self, X, reset=False, skip_check_array=True)
 
     def _rows(self, X: Any, base_margin: Any = None, extras: Any = None, **named: Any) -> Data:
         """Rows to predict."""
-        taken = extras_named_by(self._fitted().spec.link, 1)
+        link = self._fitted().spec.link
+        taken = extras_named_by(link, 1) if named else []
         for name in named.keys() - taken:
             raise TypeError(describe_unknown(name, ["base_margin", "extras", *taken]))
         return Data(self._features(X), base_margin=base_margin, extras=merge_extras(extras, named))
@@ -151,8 +162,7 @@ class Estimator(Parameterised):
         return np.asarray(self._fitted().apply(self._features(X)))
 
     def _fitted(self) -> Model:
-        check_is_fitted(self)
-        return self.model_
+        return self._trained()
 
     @property
     def feature_importances_(self) -> Float[np.ndarray, " features"]:
@@ -196,11 +206,3 @@ class Estimator(Parameterised):
             for name in for_link * hasattr(self, method):
                 getattr(request, method).add_request(param=name, alias=True)
         return request
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return "model_" in vars(self)
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.sparse = tags.target_tags.required = True
-        return tags

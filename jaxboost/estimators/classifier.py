@@ -6,13 +6,12 @@ import numpy as np
 from jaxtyping import Float, Int
 from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
-from sklearn.utils import assert_all_finite, column_or_1d
+from sklearn.utils import column_or_1d
 from sklearn.utils.class_weight import compute_class_weight
-from sklearn.utils.multiclass import check_classification_targets
 
 from jaxboost.data.dataset import Data
-from jaxboost.data.objects import is_missing
 from jaxboost.estimators.base import Estimator
+from jaxboost.estimators.labels import encode_labels, find_classes, most_probable
 from jaxboost.estimators.probabilities import probabilities, with_probabilities
 from jaxboost.losses import Loss, logistic, softmax
 
@@ -32,12 +31,7 @@ class Classifier(ClassifierMixin, Estimator):
     class_weight: Any
 
     def _learn_targets(self, y: Any) -> None:
-        y = column_or_1d(y, warn=True)
-        if y.dtype == object and any(map(is_missing, set(y))):
-            raise ValueError("y has missing labels. Drop those rows, or give them a class.")
-        assert_all_finite(y, input_name="y")
-        check_classification_targets(y)
-        self.classes_ = np.unique(y)
+        self.classes_ = find_classes(column_or_1d(y, warn=True))
         self.n_classes_ = len(self.classes_)
         if self.n_classes_ < 2:
             raise ValueError(
@@ -45,15 +39,7 @@ class Classifier(ClassifierMixin, Estimator):
             )
 
     def _encode(self, y: Any) -> Int[np.ndarray, " n"]:
-        index = {label: i for i, label in enumerate(self.classes_.tolist())}
-        labels = column_or_1d(y).tolist()
-        try:
-            return np.fromiter(map(index.__getitem__, labels), np.int32, len(labels))
-        except KeyError as error:
-            raise ValueError(
-                f"y has the label {error}, and no training row has it. Drop those rows, or split "
-                "with stratify=y."
-            ) from None
+        return encode_labels(column_or_1d(y), self.classes_)
 
     def _reweigh(self, data: Data) -> Data:
         if getattr(self, "class_weight", None) is not None:
@@ -87,7 +73,7 @@ class Classifier(ClassifierMixin, Estimator):
     ) -> np.ndarray:
         """The most probable label."""
         p = self.predict_proba(X, base_margin=base_margin, extras=extras, **named_extras)
-        return self.classes_[p.argmax(axis=1)]
+        return most_probable(p, self.classes_)
 
     def decision_function(self, X: Any, *, base_margin: Any = None) -> Float[np.ndarray, "n ..."]:
         """Raw scores: one a row for two classes, and otherwise one for each class.

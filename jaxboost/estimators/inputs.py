@@ -17,6 +17,8 @@ def check_features(X: Any, estimator: Any) -> Any:
     """scikit-learn's errors for an array of the wrong shape. Nothing is converted or copied."""
     if isinstance(X, Data):
         raise TypeError("An estimator takes X and y apart. Pass a jb.Data to jb.fit instead.")
+    if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "biuf":
+        return X  # the check takes as long as predicting hundreds of rows
     if isinstance(X, jax.Array | np.ma.MaskedArray) or as_table(X) is not None:
         return X
     return check_array(

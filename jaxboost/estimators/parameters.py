@@ -1,16 +1,16 @@
-"""An estimator whose constructor comes from a table, and whose pickle can hold a lambda."""
+"""scikit-learn's protocol, with a constructor from a table and a pickle that can hold a lambda."""
 
 import inspect
-import io
 import pickle
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import cloudpickle
 from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
 
 from jaxboost.config import describe_unknown
-from jaxboost.losses.links import LINKS, link_name
 
 
 class Parameterised(BaseEstimator):
@@ -20,6 +20,7 @@ class Parameterised(BaseEstimator):
     """
 
     _defaults: ClassVar[dict[str, Any]] = {}
+    _result: ClassVar[str]  # the attribute that `fit` sets
 
     def __init__(self, *first: Any, **params: Any) -> None:
         """For subclasses with an `__init__` of their own, and for type checkers."""
@@ -38,11 +39,24 @@ class Parameterised(BaseEstimator):
                 raise ValueError(describe_unknown(name, known))
         return super().set_params(**params)
 
+    def _trained(self) -> Any:
+        if not self.__sklearn_is_fitted__():
+            check_is_fitted(self)  # for its error
+        return getattr(self, self._result)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return self._result in vars(self)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = tags.target_tags.required = True
+        return tags
+
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
         # scikit-learn's private attributes stay outside, as they can refer back to the estimator.
         public = {name: state.pop(name) for name in list(state) if not name.startswith("_")}
-        return state | {"public": pickle_with_code(public)}
+        return state | {"public": cloudpickle.dumps(public)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
@@ -67,23 +81,3 @@ def _make_init(defaults: dict[str, Any]) -> Callable[..., None]:
     own = inspect.Parameter("self", either)
     vars(__init__)["__signature__"] = inspect.Signature([own, *parameters])
     return __init__
-
-
-def pickle_with_code(value: Any) -> bytes:
-    """A pickle that can hold lambdas and closures."""
-    file = io.BytesIO()
-    _Pickler(file).dump(value)
-    return file.getvalue()
-
-
-class _Pickler(cloudpickle.Pickler):
-    """Built-in links go by name: a copy is not recognised, so `Model.save` could not name it."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        if name := link_name(obj):
-            return _built_in_link, (name,)
-        return super().reducer_override(obj)
-
-
-def _built_in_link(name: str) -> Callable[..., Any]:
-    return LINKS[name]

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from jaxtyping import Float
+from scipy import special
 
 from jaxboost.boosting.setup import count_outputs
 from jaxboost.data.dataset import Data
@@ -53,11 +54,17 @@ def _with_link(loss: Loss, data: Data, n_classes: int) -> Loss:
 def probabilities(
     link: Any, raw: Float[np.ndarray, "n ..."], extras: dict[str, Any], params: Any, n_classes: int
 ) -> Float[np.ndarray, "n classes"]:
-    with jax.enable_x64(True):  # float32 would tie all scores above 17
-        linked = apply_link_on_host(link, np.asarray(raw, np.float64), extras, params)
+    """The two usual links need no check, which would cost more than they do."""
+    raw = np.asarray(raw, np.float64)  # float32 would tie all scores above 17
+    if link is jax.nn.softmax and raw.shape[1:] == (n_classes,):
+        return special.softmax(raw, axis=1)
+    if link is jax.nn.sigmoid and raw.ndim == 1 and n_classes == 2:
+        return _with_complement(special.expit(raw))
+    with jax.enable_x64(True):
+        linked = apply_link_on_host(link, raw, extras, params)
     p = np.asarray(linked, np.float64).reshape(len(raw), -1)
     if p.shape[1] == 1 and n_classes == 2:
-        p = np.column_stack([1 - p, p])
+        p = _with_complement(p[:, 0])
     if p.shape[1] != n_classes:
         problem = f"y has {n_classes} classes, and it gives {p.shape[1]} a row"
     elif not (p >= -_TOLERANCE).all() or np.abs(p.sum(axis=1) - 1).max() > _TOLERANCE:
@@ -69,6 +76,10 @@ def probabilities(
         f"The objective's link does not give probabilities: {problem}. Use a link such as "
         "jax.nn.sigmoid for two classes or jax.nn.softmax for more, or use jb.Regressor."
     )
+
+
+def _with_complement(p: Float[np.ndarray, " n"]) -> Float[np.ndarray, "n 2"]:
+    return np.array([1 - p, p]).T
 
 
 def _require_log_odds(loss: Loss, data: Data, n_outputs: int | None, n_classes: int) -> None:

@@ -92,3 +92,16 @@ LINKS: dict[str, Callable[..., Any]] = {
 
 def link_name(link: object) -> str | None:
     return next((name for name, known in LINKS.items() if link is known), None)
+
+
+class PicklesLinkByName:
+    """For a class with a `link`. A copy of a built-in one would not be known by name."""
+
+    link: Any
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"link": link_name(self.link) or self.link}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        link = state["link"]
+        vars(self).update(state, link=LINKS[link] if isinstance(link, str) else link)

@@ -6,13 +6,14 @@ from typing import Any, Literal
 
 import numpy as np
 
+from jaxboost.losses.links import PicklesLinkByName
 from jaxboost.metrics.metric import Metric
 
 Scope = Literal["row", "group", "all"]
 
 
 @dataclass(frozen=True)
-class Loss:
+class Loss(PicklesLinkByName):
     """A loss written in JAX.
 
     Attributes:
@@ -55,7 +56,7 @@ class Loss:
             raise ValueError(f"n_outputs must be a positive integer or None, not {count!r}.")
 
     def __deepcopy__(self, memo: dict) -> "Loss":
-        """It is immutable, and a copy of a built-in link would not be known by name."""
+        """It is immutable."""
         return self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

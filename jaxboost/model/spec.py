@@ -6,7 +6,7 @@ from typing import Any
 from jaxtyping import Array, Float
 
 from jaxboost.data.schema import Schema
-from jaxboost.losses.links import LINKS, link_name
+from jaxboost.losses.links import PicklesLinkByName
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class UnsavedLink:
 
 
 @dataclass(frozen=True)
-class Spec:
+class Spec(PicklesLinkByName):
     """What a model takes and gives.
 
     Attributes:
@@ -35,14 +35,6 @@ class Spec:
     trees_per_round: int
     n_jobs: int | None = None
     choices: tuple[tuple[str, str], ...] = ()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A built-in link goes by name, as `save` would not recognise a copy of it."""
-        return vars(self) | {"link": link_name(self.link) or self.link}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        link = state["link"]
-        vars(self).update(state, link=LINKS[link] if isinstance(link, str) else link)
 
 
 def margin_rows(margin: Any, k: int) -> Float[Array, "k n"]:

@@ -5,33 +5,21 @@ import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
-import jax
+import cloudpickle
 import numpy as np
-from jaxtyping import Float
 
-from jaxboost.boosting.evaluation import Scorer, make_scorer
-from jaxboost.data.padding import pad_rows
-from jaxboost.estimators.parameters import pickle_with_code
-from jaxboost.metrics import Metric
 from jaxboost.model.atomic import write_bytes
-from jaxboost.model.linking import apply_link_on_host
 from jaxboost.model.model import Model
-from jaxboost.model.spec import margin_rows
-from jaxboost.pytrees import as_real
-from jaxboost.xgb import dumps, files, rounds
+from jaxboost.xgb import dumps, evaluation, files, prediction, rounds
 from jaxboost.xgb import params as parameters
-from jaxboost.xgb.callback import is_maximized
-from jaxboost.xgb.dmatrix import DMatrix, renamed, require_dmatrix
-from jaxboost.xgb.metrics import read_metrics
+from jaxboost.xgb.dmatrix import BorrowedMatrix, DMatrix, renamed, require_dmatrix
+from jaxboost.xgb.evaluation import Scores
 from jaxboost.xgb.objectives import read_objective
-from jaxboost.xgb.rounds import Scores
 from jaxboost.xgb.rows import Rows
-
-_score = jax.jit(Scorer.values)
 
 
 class Booster:
@@ -43,7 +31,7 @@ class Booster:
         self.params: dict[str, Any] = {}
         self._attributes: dict[str, str] = {}
         self._model: Any = None  # or a function that gives it, so that rounds cost no copying
-        self._sums: Any = WeakKeyDictionary()  # for each DMatrix: rounds, and their trees' sum
+        self._raw = prediction.RawScores()
         self._warned: set[str] = set()
         if isinstance(model_file, Booster):
             vars(self).update(vars(model_file.copy()))
@@ -88,19 +76,15 @@ class Booster:
         self, dtrain: DMatrix, evals: dict[str, DMatrix], rates: Sequence[float]
     ) -> Iterator[Scores]:
         """Add a round for each rate in one compiled loop, and yield the sets' scores after each."""
-
-        def prepared(how: Callable[..., Rows], matrix: DMatrix) -> Rows:
-            return how(matrix, self._rows(matrix), self.objective, base_margin=self._raw(matrix))
-
-        sets = {name: prepared(rounds.labelled, matrix) for name, matrix in evals.items()}
-        arguments = self.params, self.objective, prepared(rounds.training_rows, dtrain), sets
+        sets = {name: self._scored(matrix) for name, matrix in evals.items()}
+        arguments = self.params, self.objective, self._scored(dtrain, rounds.training_rows), sets
         for model, scores in rounds.grow(self.model, *arguments, np.asarray(rates)):
             self._model = model
             yield scores
 
     def reset(self) -> "Booster":
         """Let go of the training data."""
-        self._model, self._sums = self._model and self.model, WeakKeyDictionary()
+        self._model, self._raw = self._model and self.model, prediction.RawScores()
         return self
 
     def update(self, dtrain: DMatrix, iteration: int = 0, fobj: Any = None) -> None:
@@ -127,29 +111,20 @@ class Booster:
 
     def scores(self, evals: dict[str, DMatrix]) -> Scores:
         """Each set's built-in metrics."""
-        objective, metrics = self.objective, read_metrics(self.params, self.objective)
-        loss, spec, scores = objective.loss, self.model.spec, {name: {} for name in evals}
-        if not metrics and not rounds.reports_loss(self.params, objective):
-            return scores
-        for name, matrix in evals.items():
-            rows = rounds.labelled(matrix, self._rows(matrix), objective)
-            raw = pad_rows(as_real(self._raw(matrix)).reshape(len(rows), -1), rows.padded_rows)
-            values = _score(make_scorer(loss, metrics, rows, spec.n_outputs, None), raw.T)
-            scores[name] = rounds.name_values(values.tolist(), metrics)
-        return scores
+        score = partial(evaluation.score, self.model, self.params, self.objective)
+        return {name: score(partial(self._scored, matrix)) for name, matrix in evals.items()}
 
     def custom_scores(self, matrix: DMatrix, feval: Any, output_margin: bool) -> dict[str, float]:
-        result = feval(self.predict(matrix, output_margin=output_margin), matrix)
-        pairs = result if isinstance(result, list) else [result]
-        if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
-            raise TypeError(f"custom_metric must return (name, value), not {result!r}.")
-        return {name: float(value) for name, value in pairs}
+        return evaluation.read_custom(feval(self.predict(matrix, output_margin), matrix))
 
     def maximizes(self, metric: str) -> bool:
         """Whether early stopping takes a larger value of this metric for a better one."""
-        given = self.params.get("eval_metric", ())
-        own = {m.label: m.maximize for m in given if isinstance(m, Metric)}
-        return own.get(metric, is_maximized(metric))
+        return evaluation.is_maximized(metric, self.params)
+
+    def _scored(self, matrix: DMatrix, label: Callable[..., Rows] = rounds.labelled) -> Rows:
+        """The rows with their labels, and the raw scores so far as their margin."""
+        rows = self._rows(matrix)
+        return label(matrix, rows, self.objective, base_margin=self._raw.of(self.model, matrix))
 
     def eval_set(
         self, evals: Any, iteration: int = 0, feval: Any = None, output_margin: bool = True
@@ -185,25 +160,16 @@ class Booster:
             raise ValueError(
                 "jaxboost.xgb has no approx_contribs or pred_interactions. Use pred_contribs."
             )
-        rows, (first, end) = self._rows(data, validate_features), iteration_range
-        n, k, total = len(rows), len(self.model.intercept), self.num_boosted_rounds()
-        used = range(first, end or total)
-        if not 0 <= used.start <= used.stop <= total:
-            raise ValueError(f"iteration_range={iteration_range} must lie within (0, {total}).")
+        rows, model = self._rows(data, validate_features), self.model
+        used = prediction.read_range(iteration_range, model)
         if pred_leaf:
-            leaves = rounds.take_rounds(self.model, used).apply(rows).astype(np.float32)
-            groups = k // self.model.forest.nodes.value.shape[1]
-            return leaves.reshape(n, len(used), groups, -1) if strict_shape else leaves
+            return prediction.leaves(model, rows, used, strict_shape)
         if pred_contribs:
-            shares = dumps.contributions(rounds.take_rounds(self.model, used), rows)
-            shares[..., -1] += self._offset(data) - self.model.intercept
-            return (shares if strict_shape or k > 1 else shares[:, 0]).astype(np.float32)
-        result = self._raw(data, used, validate_features)
-        if not output_margin and self.objective.name == "multi:softmax":
-            result = result.argmax(axis=1)
-        elif not output_margin:
-            result = apply_link_on_host(self.model.spec.link, as_real(result), {}, None)
-        result = np.asarray(result, np.float32)
+            return prediction.contributions(model, data, used, strict_shape)
+        result = self._raw.of(model, data, used)
+        if not output_margin:
+            result = prediction.transform(model, self.objective, result)
+        result = result.astype(np.float32)
         return result[:, None] if strict_shape and result.ndim == 1 else result
 
     def inplace_predict(
@@ -219,7 +185,7 @@ class Booster:
         """`predict`, on anything that a `DMatrix` takes. An array needs no feature names."""
         if predict_type not in ("value", "margin"):
             raise ValueError(f"predict_type must be 'value' or 'margin', not {predict_type!r}.")
-        matrix = DMatrix(data, missing=missing, base_margin=base_margin)
+        matrix = BorrowedMatrix(data, missing=missing, base_margin=base_margin)
         return self.predict(
             matrix,
             predict_type == "margin",
@@ -236,29 +202,6 @@ class Booster:
                 f"{matrix.feature_names}. Use the same names in the same order."
             )
         return matrix.rows(self.model.spec.schema)
-
-    def _offset(self, matrix: DMatrix) -> Float[np.ndarray, "#n k"]:
-        """A margin replaces the intercept."""
-        intercept = np.asarray(self.model.intercept)
-        if matrix.base_margin is None:
-            return intercept[None]
-        return np.asarray(margin_rows(matrix.base_margin, len(intercept))).T
-
-    def _raw(
-        self, matrix: DMatrix, used: range | None = None, validate: bool = True
-    ) -> Float[np.ndarray, "n ..."]:
-        """Remembers the trees' sum, so that scoring after each round walks only the new trees."""
-        model, rows = self.model, self._rows(matrix, validate)
-        whole = used is None or used == range(model.n_rounds)
-        zero = np.zeros((len(rows), len(model.intercept)))
-        done, total = self._sums.get(matrix, (0, zero)) if whole else (0, zero)
-        if rest := range(done, model.n_rounds) if whole else used:
-            raw = rounds.take_rounds(model, rest).predict_raw(rows)
-            total = total + (raw.reshape(total.shape) - model.intercept)
-        if whole:
-            self._sums[matrix] = model.n_rounds, total
-        total = total + self._offset(matrix)
-        return total if model.spec.n_outputs else total[:, 0]
 
     # Description
 
@@ -334,7 +277,7 @@ class Booster:
         """Read XGBoost's JSON from a path or from bytes."""
         content = fname if isinstance(fname, bytes | bytearray) else Path(fname).read_bytes()
         self._model, params, self._attributes = files.decode(content)
-        self._sums = WeakKeyDictionary()
+        self._raw = prediction.RawScores()
         self._warned |= params.keys()
         self.params = {key: value for key, value in self.params.items() if key != "num_class"}
         self.set_param(params)
@@ -344,7 +287,7 @@ class Booster:
 
     def __copy__(self) -> "Booster":
         other = object.__new__(type(self))
-        own = {"_sums": WeakKeyDictionary(), "_warned": set(self._warned)}
+        own = {"_raw": prediction.RawScores(), "_warned": set(self._warned)}
         vars(other).update(vars(self) | own)  # the rest is replaced, and never changed in place
         return other
 
@@ -352,12 +295,12 @@ class Booster:
         """Some of the rounds, as a new model."""
         used, part = range(self.num_boosted_rounds())[index], self.copy()
         used = used if isinstance(used, range) else range(used, used + 1)
-        part._model = rounds.take_rounds(self.model, used)
+        part._model = prediction.take_rounds(self.model, used)
         part.set_attr(best_iteration=None, best_score=None)
         return part
 
     def __getstate__(self) -> bytes:
-        return pickle_with_code((self._model and self.model, self.params, self._attributes))
+        return cloudpickle.dumps((self._model and self.model, self.params, self._attributes))
 
     def __setstate__(self, state: bytes) -> None:
         Booster.__init__(self)

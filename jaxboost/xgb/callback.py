@@ -6,8 +6,6 @@ from typing import Any
 # evals_log[set][metric] lists the rounds' values: in `cv`, pairs of mean and standard deviation.
 EvalsLog = dict[str, dict[str, list[Any]]]
 
-_MAXIMIZED = ("auc", "pre", "map", "ndcg")
-
 
 class TrainingCallback:
     """Subclass it. Training stops when an iteration's hook returns True."""
@@ -108,10 +106,6 @@ class EvaluationMonitor(TrainingCallback):
     def _format(self, score: Any) -> str:
         parts = score[: 1 + self.show_stdv] if isinstance(score, tuple) else [score]
         return "+".join(f"{part:.5f}" for part in parts)
-
-
-def is_maximized(metric: str) -> bool:
-    return metric != "mape" and metric.startswith(_MAXIMIZED)
 
 
 def _choose(kind: str, name: str | None, options: dict[str, Any]) -> str:

@@ -10,7 +10,14 @@ from scipy import sparse
 
 from jaxboost.data.dataset import per_row
 from jaxboost.data.schema import Schema
-from jaxboost.xgb.rows import Rows, align, mark_categories, read_file, read_matrix
+from jaxboost.xgb.rows import (
+    Rows,
+    align,
+    mark_categories,
+    read_file,
+    read_matrix,
+    refuse_infinities,
+)
 
 
 class DMatrix:
@@ -23,6 +30,8 @@ class DMatrix:
         qid: Each row's group, in ascending order.
         silent, nthread, enable_categorical: Accepted, and never needed.
     """
+
+    _copies = True  # so that later changes to `data` do not reach it
 
     def __init__(
         self,
@@ -45,7 +54,9 @@ class DMatrix:
             data, file_label, file_qid = read_file(data)
             label = file_label if label is None else label
             qid = file_qid if qid is None and group is None else qid
-        self.X, self.schema = read_matrix(data, missing)
+        self.X, self.schema = read_matrix(data, missing, self._copies)
+        if self._copies or label is not None:  # XGBoost predicts in place on anything
+            refuse_infinities(self.X)
         self._rows: Rows | None = None
         self.set_info(
             label=label,
@@ -178,6 +189,12 @@ class QuantileDMatrix(DMatrix):
 
     def __init__(self, *args: Any, ref: Any = None, max_bin: Any = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+
+
+class BorrowedMatrix(DMatrix):
+    """A matrix that lives for one call, and so can share the caller's features."""
+
+    _copies = False
 
 
 def renamed(schema: Schema, names: Any) -> Schema:

@@ -1,19 +1,12 @@
-"""A model's trees and explanations in XGBoost's layouts."""
+"""A model's trees in XGBoost's layouts."""
 
 import json
 from typing import Any
 
-import numpy as np
-from jaxtyping import Float
-
 from jaxboost.model.model import Model
 from jaxboost.xgb.files import document
-from jaxboost.xgb.rows import Rows
 
-
-def contributions(model: Model, rows: Rows) -> Float[np.ndarray, "n k features+1"]:
-    """SHAP values, with the bias last."""
-    return model.shap_values(rows).reshape(len(rows), len(model.intercept), -1)
+_COLUMNS = "Feature", "Split", "Yes", "No", "Missing", "Gain", "Cover", "Category"
 
 
 def _trees(model: Model) -> list[list[dict[str, Any]]]:
@@ -24,9 +17,7 @@ def _trees(model: Model) -> list[list[dict[str, Any]]]:
 
     def describe(tree: dict[str, Any], i: int) -> dict[str, Any]:
         left, right = tree["left_children"][i], tree["right_children"][i]
-        node = dict.fromkeys(
-            ("Feature", "Split", "Yes", "No", "Missing", "Gain", "Cover", "Category")
-        )
+        node = dict.fromkeys(_COLUMNS)
         node |= {"Feature": "Leaf", "Gain": tree["split_conditions"][i]}
         node |= {"Cover": tree["sum_hessian"][i]}
         if left < 0:
@@ -37,9 +28,8 @@ def _trees(model: Model) -> list[list[dict[str, Any]]]:
             split = tree["split_conditions"][i] or 0.0  # never -0.0
             return node | {"Split": split, "Yes": left, "No": right}
         at = tree["categories_nodes"].index(i)
-        codes = tree["categories"][tree["categories_segments"][at] :][
-            : tree["categories_sizes"][at]
-        ]
+        start, size = tree["categories_segments"][at], tree["categories_sizes"][at]
+        codes = tree["categories"][start : start + size]
         return node | {"Category": list(map(str, codes)), "Yes": right, "No": left}
 
     return [[describe(t, i) for i in range(len(t["left_children"]))] for t in block["trees"]]

@@ -14,10 +14,9 @@ from jaxboost.boosting.fit import record_rounds
 from jaxboost.boosting.record import Record
 from jaxboost.boosting.setup import count_outputs, set_up
 from jaxboost.config import read_params
-from jaxboost.kernels.forest import Forest, compact, concatenate
+from jaxboost.kernels.forest import concatenate
 from jaxboost.losses import Loss
 from jaxboost.losses.checks import count_columns
-from jaxboost.metrics import Metric
 from jaxboost.model.linear import no_trees
 from jaxboost.model.model import Model
 from jaxboost.model.spec import Spec
@@ -26,13 +25,13 @@ from jaxboost.steps.binding import bind
 from jaxboost.steps.curvature import derivatives
 from jaxboost.xgb.derivatives import parabola
 from jaxboost.xgb.dmatrix import DMatrix
+from jaxboost.xgb.evaluation import Scores, name_columns
 from jaxboost.xgb.metrics import read_metrics
 from jaxboost.xgb.objectives import Objective
 from jaxboost.xgb.params import for_fit
+from jaxboost.xgb.prediction import with_forest
 from jaxboost.xgb.rows import Rows
 from jaxboost.xgb.thresholds import with_xgboost_thresholds
-
-Scores = dict[str, dict[str, float]]
 
 
 def labelled(matrix: DMatrix, rows: Rows, objective: Objective, **parts: Any) -> Rows:
@@ -121,20 +120,11 @@ def grow(
     if objective.kinked:
         loss, options = _in_units_of_labels(loss, rows, options)
     record = _start(model, loss, rows, evals, options, rates)
-    shown = metrics or reports_loss(params, objective)
+    columns = name_columns(params, objective, metrics).items()
     rounds = (values for chunk in record_rounds(record, rows) for values in chunk.tolist())
     for count, values in enumerate(rounds, 1):
-        named = [name_values(row, metrics) if shown else {} for row in values]
-        yield partial(_extended, model, record, count), dict(zip(evals, named, strict=True))
-
-
-def name_values(values: list[float], metrics: list[Metric]) -> dict[str, float]:
-    """The core gives the loss first, which is shown only in the absence of metrics."""
-    return {m.label: v for m, v in zip(metrics, values[1:], strict=True)} or {"loss": values[0]}
-
-
-def reports_loss(params: dict[str, Any], objective: Objective) -> bool:
-    return objective.name is None and not params.get("disable_default_eval_metric")
+        scores = {name: {key: values[i][j] for key, j in columns} for i, name in enumerate(evals)}
+        yield partial(_extended, model, record, count), scores
 
 
 def grow_once(
@@ -193,24 +183,10 @@ def _start(
             "The model has other outputs, or another multi_strategy or num_parallel_tree. "
             "Use the same."
         )
-    problem = with_xgboost_thresholds(setup.problem, rows)
+    problem = with_xgboost_thresholds(setup.problem, rows, params.n_jobs)
     problem = replace(problem, group=None)  # XGBoost samples rows, even if they have groups
     return Record(replace(setup, problem=problem), params)
 
 
 def _extended(model: Model, record: Record, count: int) -> Model:
     return with_forest(model, concatenate([model.forest, record.model(count).forest]))
-
-
-def with_forest(model: Model, forest: Forest) -> Model:
-    n_rounds = len(forest.root) // model.spec.trees_per_round
-    return replace(model, forest=forest, best_iteration=n_rounds - 1)
-
-
-def take_rounds(model: Model, rounds: range) -> Model:
-    if rounds == range(model.n_rounds):
-        return model
-    forest, each = model.forest, model.spec.trees_per_round
-    trees = (np.array(rounds, int)[:, None] * each + np.arange(each)).ravel()
-    parts = {name: getattr(forest, name)[trees] for name in ("root", "size", "output")}
-    return with_forest(model, compact(forest._replace(**parts)))

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 from urllib.parse import parse_qs
@@ -12,6 +13,9 @@ from scipy import sparse
 from jaxboost.data.dataset import Data
 from jaxboost.data.features import read_features
 from jaxboost.data.schema import Schema
+from jaxboost.native import in_threads, thread_count
+
+_BLOCK_CELLS = 1 << 21
 
 
 class Rows(Data):
@@ -32,17 +36,39 @@ class Rows(Data):
         return rows
 
 
-def read_matrix(data: Any, missing: float | None) -> tuple[Any, Schema]:
+def read_matrix(data: Any, missing: float | None, copies: bool) -> tuple[Any, Schema]:
     if getattr(data, "ndim", 2) == 1 and not sparse.issparse(data):
         data = data.to_frame() if hasattr(data, "to_frame") else data[:, None]
     found, schema = read_features(data, missing=missing)
-    with np.errstate(over="ignore"):  # a copy, so later changes to `data` do not reach it
-        X: Any = found.astype(np.float32) if sparse.issparse(found) else np.array(found, np.float32)
-    if np.isinf(X.data if sparse.issparse(X) else X).any():
+    schema = replace(schema, missing=None, kinds=None, absent_is_missing=True)
+    if sparse.issparse(found):
+        with np.errstate(over="ignore"):
+            return found.astype(np.float32, copy=copies), schema
+    X = np.asarray(found)
+    return (_copy_as_float32(X) if copies or X.dtype != np.float32 else X), schema
+
+
+def _copy_as_float32(X: np.ndarray) -> np.ndarray:
+    result = np.empty_like(X, np.float32)
+
+    def fill(start: int, stop: int) -> None:
+        with np.errstate(over="ignore"):
+            result[start:stop] = X[start:stop]
+
+    _in_blocks(fill, X)
+    return result
+
+
+def refuse_infinities(X: Any) -> None:
+    values = X.data[:, None] if sparse.issparse(X) else X
+    if any(_in_blocks(lambda start, stop: np.isinf(values[start:stop]).any(), values)):
         raise ValueError(
             "data holds inf, or a value too large for float32. Replace it, or pass missing=np.inf."
         )
-    return X, replace(schema, missing=None, kinds=None, absent_is_missing=True)
+
+
+def _in_blocks(work: Callable[[int, int], Any], X: np.ndarray) -> list[Any]:
+    return in_threads(work, len(X), 1 + _BLOCK_CELLS // X.shape[1], thread_count(None))
 
 
 def mark_categories(X: Any, schema: Schema, types: Any) -> Schema:

@@ -11,8 +11,8 @@ from jaxboost.xgb import params as parameters
 from jaxboost.xgb.booster import Booster
 from jaxboost.xgb.callback import EarlyStopping, EvalsLog, EvaluationMonitor, LearningRateScheduler
 from jaxboost.xgb.dmatrix import DMatrix, require_dmatrix
+from jaxboost.xgb.evaluation import Scores
 from jaxboost.xgb.folds import Folds, split_rows
-from jaxboost.xgb.rounds import Scores
 
 
 def train(
@@ -83,10 +83,8 @@ def cv(
     schedule, template = _read_schedule(None, callbacks, num_boost_round), Booster(params)
     boosters, runs = [], []
     for pair in split_rows(dtrain, nfold, stratified, folds, seed, shuffle):
-        rows, held_out, own = (
-            *(dtrain.slice(part, allow_groups=True) for part in pair),
-            dict(params),
-        )
+        rows, held_out = (dtrain.slice(part, allow_groups=True) for part in pair)
+        own = dict(params)
         if fpreproc is not None:
             rows, held_out, own = fpreproc(rows, held_out, own)
         boosters.append(Booster(own, model_file=template))
