@@ -9,14 +9,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxboost.boosting.derivatives import differentiate, take_outputs
+from jaxboost.boosting.derivatives import Derivatives, differentiate, take_outputs
 from jaxboost.boosting.evaluation import read_rows
-from jaxboost.boosting.one_tree import gather_leaves, rules_for, solve_leaves
+from jaxboost.boosting.one_tree import Fitted, gather_leaves, rules_for, solve_leaves
 from jaxboost.boosting.problem import Problem
 from jaxboost.boosting.record import leaf_settings
 from jaxboost.boosting.round import State, add_trees
 from jaxboost.boosting.setup import set_up
-from jaxboost.config import LEAF_NUMBERS, read_params
+from jaxboost.config import LEAF_NUMBERS, Params, read_params
 from jaxboost.data.matrix import Matrix, as_matrix, to_device
 from jaxboost.data.wide import truncate
 from jaxboost.kernels.forest import Forest, compact
@@ -53,33 +53,16 @@ def refit(model: Model, loss: Any, data: Any, **params: Any) -> Model:
     loss, data, spec, forest = as_loss(loss), read_rows("data", data), model.spec, model.forest
     if not is_traced(model):
         forest = model.used_trees("refit")
-    n_rounds, width = len(forest.root) // spec.trees_per_round, forest.nodes.value.shape[1]
-    given = _own_params(model, n_rounds) | params
-    if "learning_rate" not in given:
-        raise ValueError("This model does not record its learning rate. Pass learning_rate=.")
-    options = read_params(
-        given
-        | {
-            "n_estimators": n_rounds,
-            "max_depth": 0,
-            "multi_strategy": "multi_output_tree"
-            if width == len(spec.offset)
-            else "one_output_per_tree",
-            "num_parallel_tree": spec.trees_per_round * width // len(spec.offset),
-        }
-    )
+    options = _read_options(model, len(forest.root) // spec.trees_per_round, params)
     setup = set_up(loss, data, {}, options, fixed=model)
     X = to_device(as_matrix(data.aligned(spec.schema), spec.schema), data.padded_rows)
-    room = (
-        len(forest.nodes.left) // len(forest.root)
-        if is_traced(forest)
-        else int(forest.size.max(initial=1))
-    )
+    traced = is_traced(forest)
+    room = len(forest.nodes.left) // len(forest.root) if traced else int(forest.size.max(initial=1))
     state, value = _solve_again(setup.problem, setup.state, X, forest, setup.rates, room)
 
     forest, intercept = forest._replace(nodes=forest.nodes._replace(value=value)), setup.intercept
     if not is_traced(value):
-        check_progress(setup.problem.objective, state.scores, data, n_rounds)
+        check_progress(setup.problem.objective, state.scores, data, options.n_estimators)
         forest, intercept = compact(forest), np.asarray(intercept)
     spec, settings = setup.spec, leaf_settings(setup.problem, setup.rates)
     return replace(
@@ -93,12 +76,23 @@ def refit(model: Model, loss: Any, data: Any, **params: Any) -> Model:
     )
 
 
-def _own_params(model: Model, n_rounds: int) -> dict[str, Any]:
-    settings = model.settings
-    params = {name: settings[name] for name in LEAF_NUMBERS if settings.get(name) is not None}
+def _read_options(model: Model, n_rounds: int, params: dict[str, Any]) -> Params:
+    """The model's own parameters, unless `params` has others."""
+    settings, spec = model.settings, model.spec
+    given = {name: settings[name] for name in LEAF_NUMBERS if settings.get(name) is not None}
     if "learning_rate" in settings:
-        params["learning_rate"] = settings["learning_rate"][:n_rounds]
-    return params | dict(model.spec.choices)
+        given["learning_rate"] = settings["learning_rate"][:n_rounds]
+    given |= dict(spec.choices) | params
+    if "learning_rate" not in given:
+        raise ValueError("This model does not record its learning rate. Pass learning_rate=.")
+    width, k = model.forest.nodes.value.shape[1], len(spec.offset)
+    fixed = {
+        "n_estimators": n_rounds,
+        "max_depth": 0,
+        "multi_strategy": "multi_output_tree" if width == k else "one_output_per_tree",
+        "num_parallel_tree": spec.trees_per_round * width // k,
+    }
+    return read_params(given | fixed)
 
 
 @jax.jit(static_argnames="room")
@@ -118,45 +112,38 @@ def _solve_again(
             place < forest.size[number, None], forest.root[number, None] + place, len(nodes.left)
         )
 
+    def take_tree(number: Array) -> Forest:
+        own = jax.tree.map(lambda a: a.at[places(number)].get(mode="fill", fill_value=0), nodes)
+        size, output = forest.size[number, None], forest.output[number, None]
+        return Forest(own, jnp.zeros(1, jnp.int32), size, output, forest.level_sets)
+
     def advance(state: State, rate: Array) -> tuple[State, Array]:
-        at = differentiate(problem, state, rate)
-
-        def solve_tree(index: Array) -> tuple[Forest, Array, Array]:
-            number = state.round * problem.trees_per_round + index
-            own = jax.tree.map(lambda a: a.at[places(number)].get(mode="fill", fill_value=0), nodes)
-            size, output = forest.size[number], forest.output[number]
-            tree = Forest(own, jnp.zeros(1, jnp.int32), size[None], output[None], forest.level_sets)
-            leaf = problem.kernels.traverse(*lax.stop_gradient((tree, X)))[0]
-            part = at.of_outputs(output, width)
-            rules = rules_for(problem, part, output, np.uint32(0))
-            direction = jnp.zeros((room, width), jnp.int8)
-            if len(rules.monotone):  # a split at infinity parts only the missing values
-                direction = (
-                    rules.monotone[own.feature] * (truncate(own.threshold) < jnp.inf)[:, None]
-                )
-            outline = Outline(
-                size,
-                own.left,
-                widest_bounds(problem.params, room, width),
-                direction,
-                jnp.bool_(False),
-            )
-            leaves = gather_leaves(problem, part, rules, output, leaf, None, room)
-            kept = jnp.zeros(room, bool).at[leaf].max(problem.objective.weight > 0)
-            value, poor = solve_leaves(
-                problem, part, leaves, outline, take_outputs(rate, output, width)
-            )
-            return (
-                tree._replace(nodes=own._replace(value=jnp.where(kept[:, None], value, own.value))),
-                leaf,
-                poor,
-            )
-
-        state, trees = add_trees(problem, state, at, solve_tree)
-        return state._replace(round=state.round + 1, jitter=0 * state.jitter), trees.nodes.value
+        at, first = differentiate(problem, state, rate), state.round * problem.trees_per_round
+        state, trees = add_trees(
+            problem, state, at, lambda i: _solve_tree(problem, at, X, take_tree(first + i), rate)
+        )
+        return state.next_round(), trees.nodes.value
 
     state, values = lax.scan(advance, state, rates)
-    every = places(jnp.arange(len(forest.root))).ravel()
-    return state, jnp.zeros(nodes.value.shape, values.dtype).at[every].set(
-        values.reshape(-1, width), mode="drop"
-    )
+    every, values = places(jnp.arange(len(forest.root))).ravel(), values.reshape(-1, width)
+    return state, jnp.zeros(nodes.value.shape, values.dtype).at[every].set(values, mode="drop")
+
+
+def _solve_tree(
+    problem: Problem, at: Derivatives, X: Matrix, tree: Forest, rate: Float[Array, " k"]
+) -> Fitted:
+    nodes, output, (room, width) = tree.nodes, tree.output[0], tree.nodes.value.shape
+    leaf = problem.kernels.traverse(*lax.stop_gradient((tree, X)))[0]
+    part = at.of_outputs(output, width)
+    rules = rules_for(problem, part, output, np.uint32(0))
+    direction = jnp.zeros((room, width), jnp.int8)
+    if len(rules.monotone):
+        ordered = truncate(nodes.threshold) < jnp.inf  # or else it parts only the missing values
+        direction = rules.monotone[nodes.feature] * ordered[:, None]
+    bounds = widest_bounds(problem.params, room, width)
+    outline = Outline(tree.size[0], nodes.left, bounds, direction, jnp.bool_(False))
+    leaves = gather_leaves(problem, part, rules, output, leaf, None, room)
+    value, poor = solve_leaves(problem, part, leaves, outline, take_outputs(rate, output, width))
+    reached = jnp.zeros(room, bool).at[leaf].max(problem.objective.weight > 0)
+    value = jnp.where(reached[:, None], value, nodes.value)
+    return tree._replace(nodes=nodes._replace(value=value)), leaf, poor

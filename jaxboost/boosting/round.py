@@ -41,6 +41,9 @@ class State(NamedTuple):
     learned: Learned
     descent: Any = None
 
+    def next_round(self) -> "State":
+        return self._replace(round=self.round + 1, jitter=0 * self.jitter)
+
 
 class Outcome(NamedTuple):
     """A round's padded trees, and each evaluation set's loss and metrics after them.
@@ -73,7 +76,7 @@ def boost_round(problem: Problem, state: State, rate: Float[Array, " k"]) -> tup
         sets = zip(problem.scorers, state.eval_scores, strict=True)
         values = jnp.stack([scorer.values(scores) for scorer, scores in sets])
         best = state.best.updated(problem.stopping, values, state.round)
-    state = state._replace(round=state.round + 1, jitter=0 * state.jitter, best=best)
+    state = state.next_round()._replace(best=best)
     coef = None if state.descent is None else state.descent.coef
     return state, Outcome(trees, values, rate, state.learned.params, coef)
 

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxboost.data.schema import Schema
 from jaxboost.kernels.gain import clip
+from jaxboost.tree.paths import child_places
 
 
 class Constraints(NamedTuple):
@@ -22,9 +23,8 @@ class Constraints(NamedTuple):
 def read_constraints(
     monotone: Any, interactions: Any, schema: Schema, n_outputs: int
 ) -> Constraints:
-    return Constraints(
-        _read_monotone(monotone, schema, n_outputs), _read_interactions(interactions, schema)
-    )
+    signs = _read_monotone(monotone, schema, n_outputs)
+    return Constraints(signs, _read_interactions(interactions, schema))
 
 
 def _position(schema: Schema, column: Any, parameter: str) -> int:
@@ -90,16 +90,14 @@ def monotone_bounds(
     left: Int[Array, " nodes"], direction: Int[Array, "nodes k"], means: Float[Array, "nodes k"]
 ) -> Float[Array, "nodes 2 k"]:
     """Bounds that make leaves of any values monotone, from the mean leaf under each node."""
-    children = jnp.where(left[:, None] > 0, left[:, None] + jnp.arange(2), len(left))
+    children = child_places(left, len(left))
 
     def pass_down(loop: tuple[Array, Array]) -> tuple[Array, Array]:
         bounds, level = loop
-        bounds = bounds.at[children].set(
-            child_bounds(bounds, means[children], direction), mode="drop"
-        )
+        inherited = child_bounds(bounds, means[children], direction)
+        bounds = bounds.at[children].set(inherited, mode="drop")
         return bounds, jnp.zeros_like(level).at[children].set(level[:, None], mode="drop")
 
     free = jnp.stack([jnp.full_like(means, -jnp.inf), jnp.full_like(means, jnp.inf)], axis=1)
-    return lax.while_loop(
-        lambda loop: loop[1].any(), pass_down, (free, jnp.arange(len(left)) == 0)
-    )[0]
+    root = jnp.arange(len(left)) == 0
+    return lax.while_loop(lambda loop: loop[1].any(), pass_down, (free, root))[0]

@@ -12,6 +12,7 @@ from jaxboost.data.bins import Bins
 from jaxboost.kernels.gain import leaf_value
 from jaxboost.kernels.interface import Kernels, Rules, Sizes, Splits, Window
 from jaxboost.tree.constraints import child_bounds
+from jaxboost.tree.paths import child_places
 from jaxboost.tree.pruning import prune
 from jaxboost.tree.sampling import sample_features
 from jaxboost.tree.shape import (
@@ -92,7 +93,7 @@ def grow(kernels: Kernels, task: Task) -> tuple[Shape, Int[Array, " n"]]:
     shape = jax.tree.map(lambda a: a[: sizes.nodes] if a.ndim else a, growth.shape)
     shape = place_cuts(shape, bins.layout, exact=params.tree_method == "exact")
     leaf = kernels.find_leaves(bins, growth.work, shape.left, shape.splits)
-    return prune(shape, leaf, params.gamma) if params.tree_method == "exact" else (shape, leaf)
+    return prune(shape, leaf, params) if params.tree_method == "exact" else (shape, leaf)
 
 
 def _root(kernels: Kernels, task: Task, sizes: Sizes) -> _Growth:
@@ -156,7 +157,7 @@ def _split(
     task: Task, growth: _Growth, node: Int[Array, " w"], left: Int[Array, " w"], found: Splits
 ) -> _Growth:
     shape, rules = growth.shape, task.rules
-    children = jnp.where(left[:, None] > 0, left[:, None] + jnp.arange(2), len(shape.left))
+    children = child_places(left, len(shape.left))
 
     def inherit(table: Array, values: Array) -> Array:
         return table.at[children].set(values, mode="drop")

@@ -4,15 +4,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 
+def child_places(left: Int[Array, " w"], n_nodes: int) -> Int[Array, "w 2"]:
+    """Both children of each node. A leaf gets an index past the end, which a scatter drops."""
+    return jnp.where(left[:, None] > 0, left[:, None] + jnp.arange(2), n_nodes)
+
+
 def parents(left: Int[Array, " nodes"]) -> Int[Array, " nodes"]:
     """Each node's parent. The root and padding get an index past the end."""
     n = len(left)
-    children = jnp.where(left[:, None] > 0, left[:, None] + jnp.arange(2), n)
-    return (
-        jnp.full_like(left, n)
-        .at[children]
-        .set(jnp.arange(n, dtype=left.dtype)[:, None], mode="drop")
-    )
+    node = jnp.arange(n, dtype=left.dtype)
+    return jnp.full_like(left, n).at[child_places(left, n)].set(node[:, None], mode="drop")
 
 
 def ancestors(left: Int[Array, " nodes"], max_depth: int) -> list[Int[Array, " nodes"]]:
