@@ -51,6 +51,7 @@ class Booster:
 
     @property
     def model(self) -> Model:
+        """Every round so far, as a `jb.Model`."""
         if self._model is None:
             raise ValueError("This Booster has no model yet. Train it, or call load_model.")
         if callable(self._model):
@@ -129,6 +130,7 @@ class Booster:
     def eval_set(
         self, evals: Any, iteration: int = 0, feval: Any = None, output_margin: bool = True
     ) -> str:
+        """The line that training would print for these pairs of a `DMatrix` and its name."""
         line = f"[{iteration}]"
         for matrix, name in evals:
             values = self.scores({name: matrix})[name]
@@ -137,6 +139,7 @@ class Booster:
         return line
 
     def eval(self, data: DMatrix, name: str = "eval", iteration: int = 0) -> str:
+        """The line that training would print for this set."""
         return self.eval_set([(data, name)], iteration)
 
     # Prediction
@@ -206,13 +209,16 @@ class Booster:
     # Description
 
     def num_boosted_rounds(self) -> int:
+        """The rounds so far, even those after `best_iteration`."""
         return 0 if self._model is None else self.model.n_rounds
 
     def num_features(self) -> int:
+        """The columns that training had."""
         return self.model.spec.schema.n_features
 
     @property
     def feature_names(self) -> list[str] | None:
+        """None if the training data had no names."""
         names = None if self._model is None else self.model.spec.schema.names
         return None if names is None else list(names)
 
@@ -221,9 +227,11 @@ class Booster:
         self._respecify(schema=renamed(self.model.spec.schema, names))
 
     def attr(self, key: str) -> str | None:
+        """One attribute, or None if it is not set."""
         return self._attributes.get(key)
 
     def attributes(self) -> dict[str, str]:
+        """A copy of all the attributes. Files keep them."""
         return dict(self._attributes)
 
     def set_attr(self, **values: Any) -> None:
@@ -233,10 +241,12 @@ class Booster:
 
     @property
     def best_iteration(self) -> int:
+        """The round that early stopping chose, counted from 0."""
         return int(self._from_early_stopping("best_iteration"))
 
     @property
     def best_score(self) -> float:
+        """The watched metric at `best_iteration`."""
         return float(self._from_early_stopping("best_score"))
 
     def _from_early_stopping(self, name: str) -> str:
@@ -251,9 +261,11 @@ class Booster:
         return {names[j]: float(values[j]) for j in np.flatnonzero(counts)}
 
     def get_fscore(self) -> dict[str, float]:
+        """The number of splits on each feature."""
         return self.get_score()
 
     def trees_to_dataframe(self) -> Any:
+        """A pandas table with a row for each node."""
         return dumps.table(self.model)
 
     def get_dump(self, *, with_stats: bool = False) -> list[str]:
@@ -261,12 +273,14 @@ class Booster:
         return dumps.texts(self.model, with_stats)
 
     def dump_model(self, fout: str | os.PathLike[str], *, with_stats: bool = False) -> None:
+        """Write `get_dump` to a file."""
         trees = enumerate(self.get_dump(with_stats=with_stats))
         Path(fout).write_text("".join(f"booster[{i}]:\n{text}" for i, text in trees), "utf-8")
 
     # Copies and files
 
     def save_raw(self, raw_format: str = "json") -> bytearray:
+        """The bytes that `save_model` writes."""
         return files.encode(self.model, self.objective, self._attributes, raw_format)
 
     def save_model(self, fname: str | os.PathLike[str]) -> None:
@@ -283,6 +297,7 @@ class Booster:
         self.set_param(params)
 
     def copy(self) -> "Booster":
+        """A booster that can train on without changing this one."""
         return copy.copy(self)
 
     def __copy__(self) -> "Booster":

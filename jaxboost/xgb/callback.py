@@ -13,15 +13,19 @@ class TrainingCallback:
     EvalsLog = EvalsLog
 
     def before_training(self, model: Any) -> Any:
+        """Return the model to train."""
         return model
 
     def after_training(self, model: Any) -> Any:
+        """Return the model that `train` is to give."""
         return model
 
     def before_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
+        """`epoch` counts this call's rounds from 0."""
         return False
 
     def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
+        """`evals_log[set][metric]` lists the rounds' values, this one's last."""
         return False
 
 

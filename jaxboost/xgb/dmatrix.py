@@ -107,40 +107,52 @@ class DMatrix:
             self.schema = mark_categories(self.X, self.schema, list(feature_types))
 
     def set_label(self, label: Any) -> None:
+        """One label for each row, or a row of them."""
         self.set_info(label=label)
 
     def set_weight(self, weight: Any) -> None:
+        """One weight for each row or, with groups, for each group."""
         self.set_info(weight=weight)
 
     def set_base_margin(self, margin: Any) -> None:
+        """Raw scores that replace the intercept. An empty array removes them."""
         self.set_info(base_margin=margin)
 
     def set_group(self, group: Any) -> None:
+        """The sizes of consecutive groups."""
         self.set_info(group=group)
 
     def get_label(self) -> np.ndarray:
+        """A flat copy, which is empty if there are no labels."""
         return _flat(self.label)
 
     def get_weight(self) -> np.ndarray:
+        """A flat copy, which is empty if there are no weights."""
         return _flat(self.weight)
 
     def get_base_margin(self) -> np.ndarray:
+        """A flat copy, which is empty if there is no margin."""
         return _flat(self.base_margin)
 
     def get_group(self) -> np.ndarray:
+        """The groups' sizes, or an empty array."""
         return _flat(self.sizes).astype(np.uint32)
 
     def num_row(self) -> int:
+        """The number of rows."""
         return self.X.shape[0]
 
     def num_col(self) -> int:
+        """The number of features."""
         return self.X.shape[1]
 
     def num_nonmissing(self) -> int:
+        """The number of cells that hold a value."""
         return int((~np.isnan(self.X.data if sparse.issparse(self.X) else self.X)).sum())
 
     @property
     def feature_names(self) -> list[str] | None:
+        """None for an array that was given no names."""
         return None if self.schema.names is None else list(self.schema.names)
 
     @feature_names.setter

@@ -19,8 +19,9 @@ _FOR_ESTIMATOR = "n_estimators eval_metric early_stopping_rounds callbacks impor
 
 
 class XGBModel(Parameterised):
-    """None means XGBoost's default, and other keywords go to `train` as parameters.
+    """The base of XGBoost's estimators.
 
+    A parameter of None means XGBoost's default, and other keywords go to `train` as parameters.
     `objective` is a name, a JAX function `loss(pred, y)` of one row, a `Loss`, or XGBoost's
     callback `objective(y_true, raw_scores)`, which gives the gradient and the Hessian.
     """
@@ -87,7 +88,10 @@ class XGBModel(Parameterised):
         eval_group: Any = None,
         eval_qid: Any = None,
     ) -> Self:
-        """`eval_metric`, `early_stopping_rounds` and `callbacks` override the constructor's."""
+        """Train a new booster, or add rounds to a copy of `xgb_model`.
+
+        `eval_metric`, `early_stopping_rounds` and `callbacks` override the constructor's.
+        """
         earlier = xgb_model.get_booster() if isinstance(xgb_model, XGBModel) else xgb_model
         vars(self).pop("booster_", None)
         if y is None:
@@ -180,27 +184,33 @@ class XGBModel(Parameterised):
         return self._predict(X, True, None, iteration_range, pred_leaf=True)
 
     def get_booster(self) -> Booster:
+        """The trained `Booster`."""
         return self._trained()
 
     def evals_result(self) -> dict[str, dict[str, list[float]]]:
+        """Each round's metrics, by set ("validation_0" and so on) and by name."""
         if not vars(self).get("evals_result_"):
             raise ValueError("There are no results, as fit had no eval_set.")
         return self.evals_result_
 
     @property
     def best_iteration(self) -> int:
+        """The round that early stopping chose, counted from 0."""
         return self.get_booster().best_iteration
 
     @property
     def best_score(self) -> float:
+        """The watched metric at `best_iteration`."""
         return self.get_booster().best_score
 
     @property
     def n_features_in_(self) -> int:
+        """The columns that training had."""
         return self.get_booster().num_features()
 
     @property
     def feature_names_in_(self) -> np.ndarray:
+        """Their names, if X was a table."""
         if (names := self.get_booster().feature_names) is None:
             raise AttributeError("feature_names_in_ is only defined when X has column names.")
         return np.array(names, object)
@@ -219,8 +229,10 @@ class XGBModel(Parameterised):
         return booster.objective.from_raw(booster.model.intercept).astype(np.float32)
 
     def save_model(self, fname: str | os.PathLike[str]) -> None:
+        """Write XGBoost's JSON."""
         self.get_booster().save_model(fname)
 
     def load_model(self, fname: Any) -> None:
+        """Restore the trees and the objective, but no other parameter."""
         self.booster_ = Booster(model_file=fname)
         self.objective = self.booster_.objective.name
