@@ -51,6 +51,8 @@ def differentiate(problem: Problem, state: Any, rate: Float[Array, " k"]) -> Der
         scores += state.jitter * noise(objective.identity, params.random_state, scores)
     seed = params.random_state + (state.round.astype(jnp.uint32) << 12)
     g, h = derivatives(objective, scores, params.hessian != "auto", seed)
+    if len(g) > 1:  # an output that does not learn should not choose splits
+        g = jnp.where(rate[:, None] != 0, g, 0)
     split_g, age = g, state.round - problem.first_round
     if params.step != "newton":
         due = safeguards.is_due(age)
@@ -59,8 +61,6 @@ def differentiate(problem: Problem, state: Any, rate: Float[Array, " k"]) -> Der
         split_g, h = safeguards.safe_derivatives(objective, scores, g, h, guards)
     elif params.step == "gradient":
         h = safeguards.constant_curvature(g, objective.weight, guards)
-    if len(g) > 1:  # an output that does not learn should not choose splits
-        g, split_g = (jnp.where(rate[:, None] != 0, a, 0) for a in (g, split_g))
     typical = typical_row(objective, split_g, h)
     peak, due = jnp.maximum(state.peak, typical.chance), safeguards.is_trial_due(age)
     return Derivatives(g, split_g, h, typical, peak, guards, scores, due)

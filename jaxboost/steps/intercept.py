@@ -121,6 +121,8 @@ def _choose_blocks(
 
 @jax.jit
 def _best_guess(objective: Objective, margin: Array, guesses: Array) -> Float[Array, " k"]:
+    if objective.coupled:  # these are costly, and mostly the same at every constant
+        objective, margin = objective.sampled(margin)
     values = lax.map(lambda guess: objective.mean(margin + guess), guesses)
     usable = jnp.isfinite(values)
     if len(margin) == 1:  # a typical target says nothing about several outputs of different kinds

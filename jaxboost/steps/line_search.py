@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from jaxboost.kernels.gain import ratio
 
@@ -40,13 +40,15 @@ def find_crossing(
     tolerance: float,
     max_trials: int,
     resolution: Any = 0.0,
-    accept_guess: Callable[[Array], Bool[Array, " lines"]] | None = None,
+    settle: Callable[[Array], Float[Array, " lines"]] | None = None,
     neglect: Any = 0.0,
 ) -> Crossing:
     """Search from zero, where each slope is `initial_slope`; one that is not negative stays there.
 
     A line is done at a slope within `flat` of zero, or once its bracket is narrower than
-    `resolution` plus `tolerance` times its length. `accept_guess` sees the slopes at `guess`.
+    `resolution` plus `tolerance` times its length. `settle` turns the slopes at `guess` into
+    the distances to take, with NaN for lines that need more trials.
+
     The search ends once the open lines have at most the share `neglect` of the initial slopes.
     These get the best estimate so far.
     """
@@ -56,13 +58,14 @@ def find_crossing(
         short, first = s < 0, b.count == 0
         low, low_slope = jnp.where(short, t, b.low), jnp.where(short, s, b.low_slope)
         high, high_slope = jnp.where(short, b.high, t), jnp.where(short, b.high_slope, s)
-        accepted = jnp.abs(s) <= flat
-        if accept_guess is not None:
-            accepted |= first & accept_guess(s)
+        answer = jnp.where(jnp.abs(s) <= flat, t, jnp.nan)
+        if settle is not None:
+            answer = jnp.where(first & ~jnp.isnan(settle(s)), settle(s), answer)
+        accepted = ~jnp.isnan(answer)
         secant = low + (high - low) * ratio(-low_slope, high_slope - low_slope)
         closed = (high < jnp.inf) & (high - low <= tolerance * high + resolution)
         inside = jnp.where(((high <= 4 * low) | (neglect > 0)) & jnp.isfinite(secant), secant, low)
-        best = jnp.where(b.done, b.best, jnp.where(accepted, t, inside))
+        best = jnp.where(b.done, b.best, jnp.where(accepted, answer, inside))
 
         # Until there is a bracket, trust the secant from zero if the slope has moved most of the
         # way; otherwise take ever longer strides.

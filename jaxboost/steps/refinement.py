@@ -1,5 +1,6 @@
 """Rescaling each leaf's step on the true loss, where the Newton step is poor."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from jaxboost.steps.safeguards import Safeguards
 
 _POOR = 0.5  # a Newton step is poor if it leaves this share of the slope, or overshoots by it
 _ROUNDING = 1e-3  # a smaller relative rise of the loss may be rounding
+_CLIFF, _HIGHEST_CLIFF = 1e4, 1e28  # times the total loss, and what float32 can still add up
 _SLACK_AT_FULL_RATE, _MOST_SLACK = 0.025, 0.25  # shares of the slope that a search may leave
 
 
@@ -36,13 +38,17 @@ def refine(
     Newton step that is good enough stays as it is.
     """
 
-    def find(leaves: Leaves, step: Array, rate: Array, wanted: Array) -> tuple[Array, Array]:
+    def find(
+        leaves: Leaves, step: Array, wanted: Array, rate: Array, kinked: Array
+    ) -> tuple[Array, Array]:
         skip = jnp.ones(1 if leaves.objective.coupled else len(step), step.dtype), jnp.bool_(False)
         return lax.cond(
-            wanted, lambda: _find_multiples(kernels, leaves, step, rate, always), lambda: skip
+            wanted,
+            lambda: _find_multiples(kernels, leaves, step, rate, kinked, always),
+            lambda: skip,
         )
 
-    multiple, poor = search(find, leaves, step, rate, wanted)
+    multiple, poor = search(find, leaves, step, wanted, rate, guards.kinked.any())
     solved = (multiple != 1) & (multiple > 0)
     arguments = partial(_smooth_slope, kernels), solve_each, multiple, (leaves, step, guards)
     moving = lax.cond(solved.any(), lambda: as_root(*arguments), lambda: multiple)
@@ -67,53 +73,72 @@ def _smooth_slope(kernels: Kernels, multiple: Array, arguments: tuple) -> Array:
     return leaves.add_up(kernels, slopes[None])[0][:, 0] + _penalty_slope(leaves, step, multiple)
 
 
-def _find_multiples(
-    kernels: Kernels, leaves: Leaves, step: Float[Array, "nodes w"], rate: Array, always: bool
-) -> tuple[Float[Array, " #nodes"], Bool[Array, ""]]:
+def _true_slopes(kernels: Kernels, leaves: Leaves, step: Float[Array, "nodes w"]) -> Callable:
+    """Each leaf's slope at a multiple of its step. It is infinite where that has gone too far."""
     objective, k = leaves.objective, len(leaves.scores)
     direction = spread(step, leaves.leaf, leaves.output, k)
     was_finite = (leaves.g != 0).any(axis=0)
     before = objective.terms(leaves.scores)
     ceiling = before + _ROUNDING * jnp.abs(before)
-
-    def by_line(slopes: Array) -> Array:
-        return slopes.sum(keepdims=True) if objective.coupled else slopes
+    cliff = _CLIFF * (finite_or_zero(jnp.abs(before)).sum() + jnp.abs(leaves.total_g * step).sum())
 
     def slope(multiple: Array) -> Array:
         moved = leaves.scores + spread(step * multiple[:, None], leaves.leaf, leaves.output, k)
         terms, gradient = objective.evaluate(moved)
         rows = slopes_along(terms, gradient, direction, was_finite).sum(axis=0)
-        broken = ~jnp.isfinite(rows)
         # Past a hill the slope can be level or downhill again, and only the value shows the climb.
+        # A row that has left the loss's domain counts as a climb that nothing makes up for.
         rise = jnp.zeros_like(rows) if objective.coupled else finite_or_zero(terms - ceiling)
-        columns = jnp.where(broken, 0, rows), broken.astype(rows.dtype), rise
-        slopes, broken, rise = (
-            a[:, 0] for a in leaves.add_up(kernels, *(a[None] for a in columns))
-        )
-        slopes += _penalty_slope(leaves, step, multiple)
+        rise = jnp.where(jnp.isfinite(rows), rise, jnp.minimum(cliff, _HIGHEST_CLIFF))
+        slopes, rise = leaves.add_up(kernels, finite_or_zero(rows)[None], rise[None])
+        slopes, rise = slopes[:, 0] + _penalty_slope(leaves, step, multiple), rise[:, 0]
         climbed = (rise > 0) & (slopes * multiple < rise)  # never, if it is convex
-        return by_line(jnp.where((broken > 0) | climbed, jnp.inf, slopes))
+        return _by_line(leaves, jnp.where(climbed, jnp.inf, slopes))
 
-    initial = by_line((leaves.total_g * step).sum(axis=1) + _penalty_slope(leaves, step, 0))
+    return slope
 
-    def is_poor(slopes: Array) -> Array:
-        return ~(jnp.where(initial < 0, jnp.abs(slopes), 0).sum() <= _POOR * jnp.abs(initial).sum())
 
+def _by_line(leaves: Leaves, slopes: Float[Array, " nodes"]) -> Float[Array, " #nodes"]:
+    return slopes.sum(keepdims=True) if leaves.objective.coupled else slopes
+
+
+def _find_multiples(
+    kernels: Kernels,
+    leaves: Leaves,
+    step: Float[Array, "nodes w"],
+    rate: Float[Array, " w"],
+    kinked: Bool[Array, ""],
+    always: bool,
+) -> tuple[Float[Array, " #nodes"], Bool[Array, ""]]:
+    initial = (leaves.total_g * step).sum(axis=1) + _penalty_slope(leaves, step, 0)
+    initial = _by_line(leaves, initial)
     tolerance, max_trials = (1e-4, 24) if always else (1e-2, 10)
     slack: Any = 0.0
     if step.dtype == np.float64:  # asked for by those who check derivatives, among others
         tolerance, max_trials = 1e-9, 40
-    elif objective.sample is not None and not always:
+    elif leaves.objective.sample is not None and not always:
         # Each trial is a pass over many rows, and later rounds mend what a small step misses.
         slack = jnp.minimum(_MOST_SLACK, ratio(_SLACK_AT_FULL_RATE, jnp.abs(rate).max()))
+
+    def is_poor(slopes: Array) -> Array:
+        return ~(jnp.where(initial < 0, jnp.abs(slopes), 0).sum() <= _POOR * jnp.abs(initial).sum())
+
+    def settle(slopes: Array) -> Array:
+        # Near where a slope that grows exponentially, and has changed this much, crosses zero.
+        change = 1 - slopes / initial
+        estimate = 1 / (1 + 0.6 * jnp.log(change))
+        enough = (slack > _MOST_SLACK / 2) & ~kinked & (change > 0.6) & (change < jnp.inf)
+        good = ~is_poor(slopes) & (slopes <= -initial)
+        return jnp.where(good, 1, jnp.where(enough, estimate, jnp.nan))
+
     crossing = find_crossing(
-        slope,
+        _true_slopes(kernels, leaves, step),
         initial,
         jnp.ones_like(initial),
         flat=(tolerance + slack) * jnp.abs(initial),
         tolerance=tolerance,
         max_trials=max_trials,
-        accept_guess=None if always else lambda s: ~is_poor(s) & (s <= -initial),
+        settle=None if always else settle,
         neglect=slack / 2,
     )
     poor = is_poor(crossing.first_slope) | always

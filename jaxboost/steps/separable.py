@@ -24,7 +24,7 @@ _ENTRYWISE = {
 
 
 class Separable(NamedTuple):
-    """The product as a flat jaxpr of `(vector, pred, constants, inputs...)`, and where its hubs are."""
+    """The product as a flat jaxpr of `(vector, pred, constants, inputs...)`, and its hubs."""
 
     product: Any
     hubs: tuple[int, ...]

@@ -8,6 +8,7 @@ Arrays that it closes over become leaves, and what it computes becomes the stati
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,8 +19,9 @@ from jax.tree_util import register_dataclass
 
 from jaxboost.pytrees import static
 
-_REMEMBERED = 64
-_DERIVED: dict[tuple, tuple[bytes | None, list[Any]]] = {}
+_JAX = str(Path(jax.__file__).parent / "_src")
+_REMEMBERED = 256
+_DERIVED: dict[tuple, bytes | None] = {}
 
 
 @dataclass(frozen=True)
@@ -54,16 +56,16 @@ def trace(fn: Callable[..., Any], *args: Any) -> Traced:
 def with_key_of(derive: Callable[..., Traced | None], fn: Traced, *args: Any) -> Traced | None:
     """Add `derive(fn, *args)` to the key, as a jaxpr does not show its custom derivative rules.
 
-    That takes longer than a small fit's rounds, so it is done once for each program and its rules.
+    That takes half as long as a small fit, so it is remembered if the rules are all JAX's own.
     """
-    rules = _rules(fn.program.jaxpr)
-    key = derive, fn.program.digest, jax.config.jax_enable_x64, *map(id, rules)
-    if (known := _DERIVED.get(key)) is None:
-        known = _combined_digest(fn, derive(fn, *args)), rules  # kept, so no other gets their ids
+    rules = _custom_rules(fn.program.jaxpr)
+    key = derive, fn.program.digest, *rules
+    digest = _DERIVED.get(key) or _combined_digest(fn, derive(fn, *args))
+    if all(rules):
         if len(_DERIVED) >= _REMEMBERED:
             _DERIVED.clear()
-        _DERIVED[key] = known
-    return known[0] and Traced(fn.constants, replace(fn.program, digest=known[0]))
+        _DERIVED[key] = digest
+    return None if digest is None else Traced(fn.constants, replace(fn.program, digest=digest))
 
 
 def _combined_digest(fn: Traced, other: Traced | None) -> bytes | None:
@@ -76,10 +78,17 @@ def _combined_digest(fn: Traced, other: Traced | None) -> bytes | None:
     return digest.digest()
 
 
-def _rules(jaxpr: Any) -> list[Any]:
-    """The equations with custom derivatives. JAX keeps those within a jitted function."""
-    found = [equation for equation in jaxpr.eqns if "custom" in equation.primitive.name]
-    return found + [r for e in jaxpr.eqns for inner in _inner_jaxprs(e) for r in _rules(inner)]
+def _custom_rules(jaxpr: Any) -> list[str | None]:
+    """Where in JAX each custom derivative rule is written, or None if it may be the user's."""
+    rules = []
+    for equation in jaxpr.eqns:
+        if "custom" in equation.primitive.name:
+            rule = equation.params.get("jvp_jaxpr_fun")
+            place = rule.debug_info.func_src_info if rule else ""
+            # That one file has the wrappers around users' rules.
+            rules.append(place if _JAX in place and "custom_derivatives" not in place else None)
+        rules += [rule for inner in _inner_jaxprs(equation) for rule in _custom_rules(inner)]
+    return rules
 
 
 def _to_bytes(value: Any) -> bytes:

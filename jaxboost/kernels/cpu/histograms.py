@@ -6,8 +6,8 @@ from jaxboost.data.bins import Cells, Layout
 from jaxboost.kernels.cpu.columns import LINE, Columns
 from jaxboost.kernels.cpu.intrinsics import (
     FULL_COLUMN,
-    GROUP_WORDS,
-    RAGGED_GROUP,
+    FULL_GROUP,
+    GROUP,
     add_rows,
     prefetch,
 )
@@ -100,10 +100,10 @@ def _add_dense(
     n_words, width = word_layout(len(packed.unit), packed.narrow[0])
     size = _BLOCK_ROWS * width
     for first in range(0, n_columns, LINE):
-        count, group = min(LINE, n_columns - first), GROUP_WORDS // width
+        count, group = min(LINE, n_columns - first), GROUP if width > 1 else FULL_GROUP
         for column in range(first, first + count):
             if start[column + 1] - start[column] != FULL_COLUMN:
-                group = min(group, RAGGED_GROUP)
+                group = GROUP
         n_groups = -(-count // group)
         for row in rows[begin : begin + (size if begin == 0 or n_columns > LINE else 0)]:
             prefetch(codes, row * stride + first + count - 1)

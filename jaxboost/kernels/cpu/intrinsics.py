@@ -9,10 +9,8 @@ from numba.core import cgutils
 from jaxboost.native import intrinsic
 
 FULL_COLUMN = 256  # cells
-# The most columns times words in one pass: their cells must share the first-level cache.
-GROUP_WORDS = 16
-# Columns that are not all full need a register each, which limits a group further.
-RAGGED_GROUP = 8
+# The most columns in one pass. Each needs a register, unless all are full and of single words.
+GROUP, FULL_GROUP = 8, 16
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _BYTES = ir.IntType(8).as_pointer()
@@ -61,7 +59,7 @@ def add_rows(
         cells[starts[column] + codes[row * stride + column]] += words[row]
 
     `cells` and `words` are flat arrays of vectors of `width` int64: 1, 2, 4 or 8. More than
-    `RAGGED_GROUP` columns must all be full. Meanwhile it fetches the codes of the rows `ahead`
+    `GROUP` columns must all be full. Meanwhile it fetches the codes of the rows `ahead`
     and, in the `last` pass over a block, their words.
     """
 
@@ -83,7 +81,7 @@ def add_rows(
             cell = (ir.VectorType(_I64, lanes) if lanes > 1 else _I64).as_pointer()
             first, values = builder.bitcast(cells.data, cell), builder.bitcast(words.data, cell)
             bases = [builder.gep(first, [load(starts.data, _I64(c))]) for c in range(n_columns)]
-            if n_columns > RAGGED_GROUP:
+            if n_columns > GROUP:
                 bases = [builder.gep(bases[0], [_I64(c * FULL_COLUMN)]) for c in range(n_columns)]
             with cgutils.for_range(builder, rows.nitems) as loop:
                 later = load(ahead.data, loop.index)
@@ -100,7 +98,7 @@ def add_rows(
 
         for lanes in (1, 2, 4, 8):
             with builder.if_then(builder.icmp_signed("==", width, _I64(lanes))):
-                for n_columns in range(1, GROUP_WORDS // lanes + 1):
+                for n_columns in range(1, (GROUP if lanes > 1 else FULL_GROUP) + 1):
                     with builder.if_then(builder.icmp_signed("==", starts.nitems, _I64(n_columns))):
                         emit_loop(n_columns, lanes)
 

@@ -30,7 +30,7 @@ def _add_row(
         add_word(cells, b * n_lanes, word, words[U(word_offset(word, n) + row * width)], narrow)
 
 
-@kernel
+@inline
 def list_dense(
     layout: Layout,
     by_feature: Any,
