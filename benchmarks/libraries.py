@@ -4,6 +4,7 @@ Parameters have XGBoost's scikit-learn names, and what is not given keeps the li
 Each library is imported on use, so that only those which run need to be installed.
 """
 
+import functools
 import importlib
 import json
 from collections.abc import Callable
@@ -14,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 PATIENCE = 50
 
@@ -65,6 +67,10 @@ def _fit_jaxboost_newton(task, train, valid, **params):
     return _fit_jaxboost(task, train, valid, step="newton", **params)
 
 
+def _fit_jaxboost_trees(task, train, valid, **params):
+    return _fit_jaxboost(task, train, valid, multi_strategy="one_output_per_tree", **params)
+
+
 def _fit_xgboost(task, train, valid, *, n_estimators, init_model=None, custom=None, **params):
     import xgboost as xgb
 
@@ -113,19 +119,25 @@ def _fit_xgboost(task, train, valid, *, n_estimators, init_model=None, custom=No
     return Fitted(model, predict_raw)
 
 
-def _fit_xgboost_custom(task, train, valid, **params):
-    """Feed XGBoost the gradient and the Hessian's diagonal as they are, from a sensible start."""
-
+@functools.cache  # so that, like jaxboost's loop, it compiles only in the first call
+def _derivatives(loss):
     @jax.jit
     @jax.vmap
     def derivatives(pred, y):
-        hessian = jax.hessian(task.loss)(pred, y)
-        return jax.grad(task.loss)(pred, y), jnp.diag(hessian) if task.n_outputs else hessian
+        hessian = jax.hessian(loss)(pred, y)
+        return jax.grad(loss)(pred, y), jnp.diag(hessian) if pred.ndim else hessian
 
+    return derivatives
+
+
+def _objective(task, rows):
+    """A rival's custom objective: the gradient and the Hessian's diagonal as they are."""
+    derivatives, y = _derivatives(task.loss), jnp.asarray(rows.y)
+    return lambda raw, _: tuple(np.asarray(part) for part in derivatives(raw, y))
+
+
+def _fit_xgboost_custom(task, train, valid, **params):
     losses = jax.jit(jax.vmap(task.loss))
-
-    def objective(raw, _):
-        return tuple(np.asarray(part) for part in derivatives(raw, train.y))
 
     def metric(raw, _):
         value = np.mean(np.asarray(losses(raw, valid.y)), dtype=float)
@@ -133,8 +145,13 @@ def _fit_xgboost_custom(task, train, valid, **params):
 
     params |= {"objective": "reg:squarederror", "base_score": float(task.start)}
     params = {k: v for k, v in params.items() if k not in ("quantile_alpha", "huber_slope")}
-    custom = {"obj": objective, "custom_metric": metric}
+    custom = {"obj": _objective(task, train), "custom_metric": metric if valid else None}
     return _fit_xgboost(task, train, valid, custom=custom, disable_default_eval_metric=1, **params)
+
+
+def _plain(X):
+    """LightGBM and CatBoost take SciPy's older sparse class."""
+    return sparse.csr_matrix(X) if sparse.issparse(X) else X
 
 
 def _fit_lightgbm(task, train, valid, *, n_estimators, **params):
@@ -147,10 +164,12 @@ def _fit_lightgbm(task, train, valid, *, n_estimators, **params):
 
     def dataset(rows):
         sizes = None if rows.group is None else np.unique(rows.group, return_counts=True)[1]
-        return lgb.Dataset(rows.X, rows.y, weight=rows.weight, init_score=rows.margin, group=sizes)
+        return lgb.Dataset(
+            _plain(rows.X), rows.y, weight=rows.weight, init_score=rows.margin, group=sizes
+        )
 
     def predict_raw(rows):
-        raw = model.predict(rows.X, raw_score=True, num_threads=params["n_jobs"])
+        raw = model.predict(_plain(rows.X), raw_score=True, num_threads=params["n_jobs"])
         return raw if rows.margin is None else raw + rows.margin
 
     params.pop("grow_policy", None)  # it is always leaf-wise
@@ -171,11 +190,16 @@ def _fit_lightgbm_quantised(task, train, valid, **params):
     return _fit_lightgbm(task, train, valid, use_quantized_grad=True, **params)
 
 
+def _fit_lightgbm_custom(task, train, valid, **params):
+    params["objective"] = _objective(task, train)
+    return _fit_lightgbm(task, train, valid, **params)
+
+
 def _fit_catboost(task, train, valid, *, n_jobs, max_bin=None, **params):
     import catboost as cb
 
     def pool(rows):
-        X, names = rows.X, []
+        X, names = _plain(rows.X), []
         if isinstance(X, pd.DataFrame):  # as codes, because CatBoost refuses a missing level
             names = list(X.select_dtypes("category"))
             X = X.assign(**{name: X[name].cat.codes for name in names})
@@ -201,9 +225,11 @@ def _fit_catboost(task, train, valid, *, n_jobs, max_bin=None, **params):
 _FITS = {
     "jaxboost": _fit_jaxboost,
     "jaxboost-newton": _fit_jaxboost_newton,
+    "jaxboost-trees": _fit_jaxboost_trees,
     "xgboost": _fit_xgboost,
     "xgboost-custom": _fit_xgboost_custom,
     "lightgbm": _fit_lightgbm,
     "lightgbm-quantised": _fit_lightgbm_quantised,
+    "lightgbm-custom": _fit_lightgbm_custom,
     "catboost": _fit_catboost,
 }

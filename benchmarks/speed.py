@@ -1,14 +1,15 @@
 """Time from raw table to model, for jaxboost with a hand-written loss and for its rivals.
 
-    python benchmarks/speed.py depth6 depth8 covertype --data FOLDER
+    python benchmarks/speed.py training --data FOLDER
 
 The libraries run in turn, each in a fresh process, with equal rounds, depth, bins and threads.
 
 Columns:
     first s       the first call, which includes compilation unless the job needs an earlier fit
     later s       the median of the later calls, on which the ratios are based
+    level         whether the loss is at most 1% above XGBoost's
     x xgboost     how many times as fast as XGBoost
-    x peer        ... as the fastest rival whose loss is at most 1% above XGBoost's
+    x peer        ... as the fastest rival that is level
     x fastest     ... as the fastest rival, whatever its loss
     loss          the mean loss on held-out rows
     peak MiB      resident memory above the input during the first call (Linux only)
@@ -28,10 +29,14 @@ from pathlib import Path
 import libraries
 import numpy as np
 import pandas as pd
-from speed_cases import CASES, EVERY_AND_NEWTON, RIVALS
+from speed_cases import CASES, SUITES
 
 LINUX = sys.platform == "linux"
-LONG_SECONDS = 8
+LONG_SECONDS, SHORT_SECONDS = 8, 1  # a long call is repeated less, and a short one more
+
+
+def is_ours(library):
+    return libraries.package(library) == "jaxboost"
 
 
 def memory_mib(field):
@@ -60,7 +65,9 @@ def measure(name, library, path, repeats, threads):
     first, fitted = timed(call)
     peak = memory_mib("VmHWM") - before
     if first > LONG_SECONDS:  # a rival compiles nothing, so its first call is like any other
-        repeats = int(library not in RIVALS)
+        repeats = int(is_ours(library))
+    elif first < SHORT_SECONDS or is_ours(library):
+        repeats = max(repeats, int(SHORT_SECONDS / timed(call)[0]))
     later = [timed(call)[0] for _ in range(repeats)] or [first]
     return {
         "first s": first,
@@ -73,7 +80,7 @@ def measure(name, library, path, repeats, threads):
 def run_case(name, args):
     """The results by library, and the libraries that failed."""
     results, failed = {}, []
-    chosen = [library for library in CASES[name].libraries if library in args.libraries]
+    chosen = [each for each in CASES[name].libraries if each in (args.libraries or [each])]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "rows.pickle")
         train, test = CASES[name].split(args.data, args.scale)
@@ -91,13 +98,28 @@ def run_case(name, args):
 
 
 def add_ratios(table):
-    seconds, rivals = table["later s"], table.filter(RIVALS, axis="index")
-    if "xgboost" in rivals.index:
-        worse = rivals["loss"] > 1.01 * rivals.loc["xgboost", "loss"]
-        table["x xgboost"] = seconds["xgboost"] / seconds
-        table["x peer"] = rivals.loc[~worse, "later s"].min() / seconds
+    seconds, rivals = table["later s"], table[~table.index.map(is_ours)]
+    for xgboost in rivals.filter(like="xgboost", axis="index").index:
+        table["level"] = ~(table["loss"] > 1.01 * table.loc[xgboost, "loss"])
+        table["x xgboost"] = seconds[xgboost] / seconds
+        table["x peer"] = rivals["later s"][table["level"]].min() / seconds
     table["x fastest"] = rivals["later s"].min() / seconds
     return table
+
+
+def summarise(tables):
+    """Each case's fastest setting of ours that is level with XGBoost, or else the default."""
+    rows = {}
+    for name, table in tables.items():
+        ours = table[table.index.map(is_ours)]
+        if "level" in ours and len(ours):
+            chosen = ours[ours["level"]].nsmallest(1, "later s")
+            rows[name] = chosen.iloc[0] if len(chosen) else ours.iloc[-1]
+    if len(rows) > 1:
+        summary = pd.DataFrame(rows).T[["level", "x xgboost", "x peer"]]
+        ratios = summary.drop(columns="level").astype(float)
+        summary.loc["geometric mean"] = np.exp(np.log(ratios).mean())
+        print(f"\n{summary.to_string(float_format='{:.2f}'.format, na_rep='')}")
 
 
 def parse_arguments():
@@ -105,15 +127,13 @@ def parse_arguments():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("cases", nargs="*", metavar="CASE", help=f"default: all of {', '.join(CASES)}")
-    add("--libraries", nargs="+", choices=EVERY_AND_NEWTON, default=EVERY_AND_NEWTON)
+    add("cases", nargs="+", metavar="CASE", choices=[*SUITES, *CASES], help="%(choices)s")
+    add("--libraries", nargs="+", help="only these of each case's")
     add("--repeats", type=int, default=2, help="calls after the first")
     add("--threads", type=int, default=os.cpu_count())
     add("--data", type=Path, metavar="FOLDER", help="holds covertype.parquet: see datasets.py")
     add("--scale", type=float, default=1.0, help="multiplies the number of rows")
     args = parser.parse_args()
-    if unknown := set(args.cases) - set(CASES):
-        parser.error(f"unknown cases {sorted(unknown)}: choose from {list(CASES)}")
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
     return args
@@ -123,8 +143,8 @@ def main():
     args = parse_arguments()
     if LINUX:  # XLA's own pool ignores n_jobs, and must not get more cores than a rival
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
-    failures = []
-    for name in args.cases or CASES:
+    failures, tables = [], {}
+    for name in [name for given in args.cases for name in SUITES.get(given, [given])]:
         if isinstance(CASES[name].table, str) and not args.data:
             print(f"\n{name}: skipped, because it needs --data")
             continue
@@ -132,10 +152,10 @@ def main():
         failures += failed
         if len(table):
             formats = {"loss": "{:.5g}".format, "peak MiB": "{:.0f}".format}
-            text = add_ratios(table).to_string(
-                formatters=formats, float_format="{:.2f}".format, na_rep="-"
-            )
+            tables[name] = add_ratios(table)
+            text = table.to_string(formatters=formats, float_format="{:.3f}".format, na_rep="-")
             print(text, flush=True)
+    summarise(tables)
     if failures:
         sys.exit(f"Failed: {', '.join(failures)}")
 

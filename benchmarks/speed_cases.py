@@ -1,7 +1,7 @@
 """What the speed benchmark times: one row for each workload or feature."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import datasets
@@ -15,7 +15,7 @@ PAIR = ("jaxboost", "xgboost")
 NEWTON = ("jaxboost", "jaxboost-newton", "xgboost")
 RIVALS = ("xgboost", "lightgbm", "lightgbm-quantised", "catboost")
 EVERY = ("jaxboost", *RIVALS)
-EVERY_AND_NEWTON = ("jaxboost", "jaxboost-newton", *RIVALS)
+CUSTOM = ("xgboost-custom", "lightgbm-custom")  # fed by jitted JAX gradients
 KINDS = {
     tasks.logistic: "binary",
     tasks.softmax: "multiclass",
@@ -127,7 +127,7 @@ TRAINING = {
     "mtpl_frequency": rivalled(ALL_ROWS, tasks.poisson, "mtpl_frequency"),
     "adult": rivalled(ALL_ROWS, table="adult"),
     "letter": rivalled(ALL_ROWS, tasks.softmax, "letter"),
-    "sarcos": rivalled(ALL_ROWS, tasks.squared_vector, "sarcos"),
+    "sarcos": Case(ALL_ROWS, tasks.squared_vector, "sarcos", libraries=("jaxboost-trees", *EVERY)),
     "sparse": rivalled(100_000, table=synthetic.sparse),
     "absolute": Case(500_000, tasks.absolute, libraries=UNQUANTISED),
     "quantile": Case(500_000, tasks.quantile, libraries=UNQUANTISED),
@@ -173,4 +173,19 @@ FEATURES = {
     ),
     "gblinear": Case(params={"booster": "gblinear", "max_depth": None, "max_bin": None}),
 }
-CASES = TRAINING | FEATURES
+CUSTOM_LOSSES = {
+    "custom_logistic": Case(1_000_000, libraries=("jaxboost", *CUSTOM)),
+    "custom_huber": Case(200_000, tasks.pseudo_huber, libraries=("jaxboost", *CUSTOM)),
+}
+alone = partial(Case, 100_000, tasks.squared, libraries=("jaxboost",))
+vector = partial(Case, 100_000, tasks.squared_vector, libraries=("jaxboost",))
+SCALING = {
+    "base": alone(),
+    "rows_x10": replace(alone(), n_rows=1_000_000),
+    "columns_x10": alone(partial(synthetic.dense, n_columns=280)),
+    "rounds_x10": alone(params={"n_estimators": 1000}),
+    "outputs_3": vector(partial(synthetic.outputs, n_outputs=3)),
+    "outputs_30": vector(partial(synthetic.outputs, n_outputs=30)),
+}
+SUITES = {"training": TRAINING, "custom": CUSTOM_LOSSES, "scaling": SCALING, "features": FEATURES}
+CASES = {name: case for suite in SUITES.values() for name, case in suite.items()}

@@ -47,7 +47,7 @@ def queries(n_rows, kind):
 
 def outputs(n_rows, kind, n_outputs):
     """`dense`, with several targets that share its signal."""
-    rows, rng = dense(n_rows, kind), np.random.default_rng(1)
+    rows, rng = dense(n_rows, "real"), np.random.default_rng(1)
     return replace(rows, y=rows.y[:, None] + rows.X @ rng.normal(0, 0.3, (28, n_outputs)))
 
 

@@ -80,6 +80,14 @@ def mostly_zero(n=1000):
     return sparse.csr_array(X), y, weight
 
 
+def full_columns(n=9000, k=0):
+    """More than a cache line of columns that fill their bins, of which a few have rare values."""
+    rng = np.random.default_rng(3)
+    X = rng.normal(size=(n, 70))
+    y = np.sin(X[:, ::6]) @ rng.normal(size=(12, *[k][:k])) + 9 * (X[:, [69] * k or 69] > 2.4)
+    return X, y, rng.uniform(0.5, 2, n)
+
+
 def naive_steps(X, y, weight, **rules):
     g = -weight[:, None] * y.reshape(len(y), -1)
     return naive_tree(X, g, weight[:, None] + 0 * g, **RULES | rules).reshape(y.shape)
@@ -132,6 +140,28 @@ def test_weights_over_twelve_orders(kernels, spread):
     assert_allclose(model.predict(X), means, atol=1e-5)
     errors = [weight @ (y - steps) ** 2 for steps in (means, naive_steps(X, y, weight, **rules))]
     assert_allclose(*errors, rtol=1e-4)
+
+
+@pytest.mark.parametrize("k", [0, 2, 3, 9])
+def test_every_width_of_vector_sums_its_rows(k):
+    """A split's gain is worked out from histograms, and here again from the rows."""
+    X, y, weight = full_columns(k=k)
+    options = {"step": "auto", "path_smooth": 0, "n_estimators": 1}
+    nodes = fit(X, y, weight=weight, kernels="numba", **options).forest.nodes
+    g = weight[:, None] * y.reshape(len(y), -1)
+
+    def score(rows):
+        return np.sum(g[rows].sum(axis=0) ** 2) / (weight[rows].sum() + 1)
+
+    members, sizes = {0: np.ones(len(y), bool)}, []
+    for node in np.flatnonzero(nodes.left):
+        rows, left = members[node], nodes.left[node]
+        right = X[:, nodes.feature[node]] > np.asarray(nodes.threshold)[node]
+        members[left], members[left + 1] = rows & ~right, rows & right
+        gain = score(rows & ~right) + score(rows & right) - score(rows)
+        assert nodes.gain[node] == pytest.approx(gain, rel=2e-3)
+        sizes.append(rows.sum())
+    assert min(sizes) < 128 < max(sizes)  # some nodes are listed, and deducted from their parents
 
 
 @pytest.mark.parametrize("max_bin", [16, 256, None])
