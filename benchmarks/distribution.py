@@ -1,6 +1,6 @@
 """Time to fit a Normal likelihood as well as NGBoost does at its best.
 
-    python benchmarks/distribution.py --data FOLDER
+    pip install ngboost && python benchmarks/distribution.py --data FOLDER
 
 NGBoost runs with its defaults, but ten times its learning rate, until its test score has not
 improved for 30 rounds. The others get depth 6 and the same rate, and the fewest rounds that reach

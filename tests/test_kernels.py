@@ -84,7 +84,7 @@ def full_columns(n=9000, k=0):
     """More than a cache line of columns that fill their bins, of which a few have rare values."""
     rng = np.random.default_rng(3)
     X = rng.normal(size=(n, 70))
-    y = np.sin(X[:, ::6]) @ rng.normal(size=(12, *[k][:k])) + 9 * (X[:, [69] * k or 69] > 2.4)
+    y = np.sin(X[:, ::6]) @ rng.normal(size=(12, *[k][:k])) + 90 * (X[:, [69] * k or 69] > 2.4)
     return X, y, rng.uniform(0.5, 2, n)
 
 
@@ -153,15 +153,15 @@ def test_every_width_of_vector_sums_its_rows(k):
     def score(rows):
         return np.sum(g[rows].sum(axis=0) ** 2) / (weight[rows].sum() + 1)
 
-    members, sizes = {0: np.ones(len(y), bool)}, []
+    members = {0: np.ones(len(y), bool)}
     for node in np.flatnonzero(nodes.left):
         rows, left = members[node], nodes.left[node]
         right = X[:, nodes.feature[node]] > np.asarray(nodes.threshold)[node]
         members[left], members[left + 1] = rows & ~right, rows & right
         gain = score(rows & ~right) + score(rows & right) - score(rows)
         assert nodes.gain[node] == pytest.approx(gain, rel=2e-3)
-        sizes.append(rows.sum())
-    assert min(sizes) < 128 < max(sizes)  # some nodes are listed, and deducted from their parents
+    assert members[2].sum() < 128  # so few that they are listed, and deducted from the root's
+    assert len(members) > 12
 
 
 @pytest.mark.parametrize("max_bin", [16, 256, None])

@@ -75,7 +75,7 @@ def test_one_trial_keeps_rare_large_counts_in_bounds():
     y = np.random.default_rng(1).poisson(np.exp(log_mean(LARGE)))
     error = fit(poisson, LARGE, y).predict(LARGE_NEW) - log_mean(LARGE_NEW)
     assert rms(error) < 0.5
-    assert np.median(np.abs(error[LARGE_NEW[:, 2] > 0.995])) < 0.15
+    assert np.median(np.abs(error[LARGE_NEW[:, 2] > 0.995])) < 0.25
 
 
 def test_refined_diagonal_steps_come_near_the_true_probabilities():

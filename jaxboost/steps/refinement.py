@@ -102,6 +102,13 @@ def _by_line(leaves: Leaves, slopes: Float[Array, " nodes"]) -> Float[Array, " #
     return slopes.sum(keepdims=True) if leaves.objective.coupled else slopes
 
 
+def _exponential_crossing(change: Array) -> Array:
+    """Where `(exp(c t) - 1) / c` reaches 1, if at `t = 1` it is `change`. At most about 2."""
+    c = jnp.log(change)
+    c = jnp.maximum(c + jnp.log1p(c), -0.8)
+    return jnp.where(jnp.abs(c) < 1e-3, 1, jnp.log1p(c) / c)
+
+
 def _find_multiples(
     kernels: Kernels,
     leaves: Leaves,
@@ -124,12 +131,10 @@ def _find_multiples(
         return ~(jnp.where(initial < 0, jnp.abs(slopes), 0).sum() <= _POOR * jnp.abs(initial).sum())
 
     def settle(slopes: Array) -> Array:
-        # Near where a slope that grows exponentially, and has changed this much, crosses zero.
-        change = 1 - slopes / initial
-        estimate = 1 / (1 + 0.6 * jnp.log(change))
+        change = 1 - slopes / initial  # over what the Newton step expected
         enough = (slack > _MOST_SLACK / 2) & ~kinked & (change > 0.6) & (change < jnp.inf)
         good = ~is_poor(slopes) & (slopes <= -initial)
-        return jnp.where(good, 1, jnp.where(enough, estimate, jnp.nan))
+        return jnp.where(good, 1, jnp.where(enough, _exponential_crossing(change), jnp.nan))
 
     crossing = find_crossing(
         _true_slopes(kernels, leaves, step),
