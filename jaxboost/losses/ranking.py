@@ -46,6 +46,10 @@ def _pairwise(pred: Column, y: Column, mask: Mask, weight: Column) -> Scalar:
     return jnp.sum(loss) / jnp.maximum(jnp.sum(pairs), 1)
 
 
+def _sum_pairs(terms: Float[Array, "top n"]) -> Scalar:
+    return terms.sum(axis=0).sum()  # on a CPU, XLA vectorises only a sum over the first axis
+
+
 def _lambdarank(pred: Column, y: Column, mask: Mask, weight: Column) -> Scalar:
     """1 − NDCG in value, with the derivatives of a pairwise loss weighted by changes in NDCG."""
     mask, k = mask & (weight > 0), min(len(pred), _TOP)
@@ -65,11 +69,10 @@ def _lambdarank(pred: Column, y: Column, mask: Mask, weight: Column) -> Scalar:
     # As in LightGBM and XGBoost, close pairs count more and a group's total pull is damped.
     tied = (gap == 0) & mask
     swap = jnp.where(jnp.all(tied[0] == mask), swap, swap / (0.01 + jnp.abs(gap)))
-    odds = jnp.exp(
-        clip_value(jnp.sign(gain_gap) * (pred - pred[top, None]), 30)
-    )  # of a wrong order
-    pull = 2 * lax.stop_gradient(jnp.sum(swap * odds / (1 + odds))) + 1e-10
-    surrogate = jnp.sum(swap * (weight[top, None] + weight) / 2 * jnp.log(1 + odds))
+    wrong_by = jnp.sign(gain_gap) * (pred - pred[top, None])
+    odds = jnp.exp(clip_value(wrong_by, 30))  # cheaper to differentiate than a softplus
+    pull = 2 * lax.stop_gradient(_sum_pairs(swap * odds / (1 + odds))) + 1e-10
+    surrogate = _sum_pairs(swap * (weight[top, None] + weight) / 2 * jnp.log(1 + odds))
     surrogate *= jnp.log1p(pull) / (pull * jnp.log(2))
 
     # Tied rows share their gains, so the order of the input earns nothing.
