@@ -1,14 +1,16 @@
 """Compiling with Numba, and running the result on host threads."""
 
-import hashlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numba
 import numba.extending
 import numpy as np
+from numba.core.ccallback import CFunc
+
+from jaxboost.cache import digest_of_sources
+from jaxboost.numba_cache import keep_on_disk
 
 # Indexing with an unsigned number spares Numba's check for a negative one.
 U: Any = np.uint64
@@ -16,16 +18,8 @@ U: Any = np.uint64
 intrinsic: Any = numba.extending.intrinsic
 
 _COMPILED = ("native.py", "kernels/*.py", "kernels/cpu/*.py", "data/bins.py", "data/matrix.py")
-
-
-def _digest_sources() -> str:
-    root = Path(__file__).parent
-    paths = sorted(path for pattern in _COMPILED for path in root.glob(pattern))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
-
-
 # Numba's cache notices a change only in a function's own file, so names carry this digest.
-SOURCES = _digest_sources()
+SOURCES = digest_of_sources(*_COMPILED)[:12]
 
 
 def kernel(fn: Callable[..., Any]) -> Any:
@@ -49,7 +43,14 @@ def inline(fn: Callable[..., Any]) -> Any:
 def entry(fn: Any) -> Any:
     """Compile a function that may allocate and that Python may call. It is cached on disk."""
     fn.__qualname__ += f"_{SOURCES}"
-    return numba.njit(_nrt=True, error_model="numpy", nogil=True, cache=True)(fn)
+    return keep_on_disk(numba.njit(_nrt=True, error_model="numpy", nogil=True)(fn), fn)
+
+
+def callback(fn: Any, signature: Any) -> Any:
+    """Compile a function for C to call, as `numba.cfunc` does. It is cached on disk."""
+    compiled = CFunc(fn, (signature.args, signature.return_type), {}, {"error_model": "numpy"})
+    keep_on_disk(compiled, fn).compile()
+    return compiled
 
 
 @inline

@@ -1,9 +1,13 @@
 """Most of the suite's time is compilation, so make that cheap and share what is compiled."""
 
 import gc
+import os
 
 import jax
 import pytest
+
+# Nothing goes to the home folder, and a test that patches a constant gets no earlier program.
+os.environ["JAXBOOST_CACHE_DIR"] = ""
 
 
 @pytest.fixture(scope="session", autouse=True)

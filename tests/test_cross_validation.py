@@ -46,9 +46,9 @@ def test_arrays_follow_their_rows():
 
 
 def test_folds_share_one_program_and_stop_on_their_mean():
-    programs = loop._run_chunk._cache_size()
+    programs = loop._run_chunk.programs.cache_info().misses
     full = jb.cv(squared, X, Y, cv=3, verbose=0)
-    assert loop._run_chunk._cache_size() <= programs + 1
+    assert loop._run_chunk.programs.cache_info().misses <= programs + 1
     curves, seen = full.fold_history["valid"]["loss"], []
     assert len(set(curves.argmin(axis=1))) > 1
 

@@ -16,6 +16,7 @@ from jaxboost.boosting.evaluation import has_stopped
 from jaxboost.boosting.problem import Problem
 from jaxboost.boosting.round import Outcome, State, boost_round
 from jaxboost.data.padding import pad_rows
+from jaxboost.kernels.cpu.programs import kept
 from jaxboost.kernels.forest import compact, unstack
 from jaxboost.steps.implicit import SEARCHED
 from jaxboost.tree.shape import tree_sizes
@@ -43,7 +44,7 @@ def _round_bytes(problem: Problem) -> int:
     )
 
 
-@jax.jit(compiler_options=_TUNING if jax.__version_info__ < (0, 13) else None)
+@kept(compiler_options=_TUNING if jax.__version_info__ < (0, 13) else None)
 def _run_chunk(
     problem: Problem, state: State, rates: Float[Array, "room k"], count: Any
 ) -> tuple[State, Outcome]:

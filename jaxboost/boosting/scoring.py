@@ -31,6 +31,7 @@ from jaxboost.pytrees import as_real, real_dtype
 from jaxboost.steps import diagnostics
 from jaxboost.steps.binding import bind
 from jaxboost.steps.centring import Shift
+from jaxboost.steps.inspection import moved_by
 from jaxboost.steps.noise import noise
 from jaxboost.steps.objective import Objective
 
@@ -116,7 +117,7 @@ def bind_evals(
                 else make_design(X, columns, size)
             )
             scorers.append(make_scorer(loss, metrics, shift.apply(rows), n_outputs, loss_params))
-            scores.append(scoring.margins(rows) + added[:, None])
+            scores.append(moved_by(scoring.margins(rows), added))
             diagnostics.check_start(scorers[-1].objective, scores[-1], rows, training=False)
     return tuple(features), tuple(scorers), tuple(scores)
 

@@ -45,6 +45,7 @@ from jaxboost.model.spec import Spec
 from jaxboost.native import thread_count
 from jaxboost.pytrees import as_real, is_traced, real_dtype, static
 from jaxboost.steps import safeguards
+from jaxboost.steps.inspection import moved_by
 from jaxboost.steps.learning import read_loss_params, start_learning
 from jaxboost.steps.noise import row_identities
 from jaxboost.steps.objective import Objective
@@ -107,7 +108,7 @@ def set_up(
 
     objective, margin = jax.device_put((objective, scoring.margins(data)))
     added, intercept = choose_start(scoring, objective, margin, data, params)
-    scores = margin + added[:, None]
+    scores = moved_by(margin, added)
     jitter = check_first_round(objective, scores, data, params)
     features, scorers, eval_scores = bind_evals(scoring, evals, data, schema, columns, added)
     update, learned = start_learning(params.optimizer, objective, scores)

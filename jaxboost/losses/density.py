@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Any
 
 import jax
@@ -10,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
-from scipy.special import ndtr
 
 from jaxboost.losses import checks
 from jaxboost.losses.loss import Loss
@@ -172,7 +172,9 @@ def _default_points(
 ) -> tuple[Array, Array]:
     """Gauss-Hermite nodes carried over by the quantile function, or else fixed draws."""
     nodes, weights = np.polynomial.hermite_e.hermegauss(_QUADRATURE_POINTS)
-    targets = _quantiles(inverse_cdf, prediction, jnp.asarray(ndtr(nodes)), extras)
+    targets = _quantiles(
+        inverse_cdf, prediction, jnp.asarray([NormalDist().cdf(z) for z in nodes]), extras
+    )
     if targets is not None:
         return targets, jnp.asarray(weights)
     return _draw(sampler, prediction, jax.random.key(0), draws, extras), jnp.ones(draws)

@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy  # which loads its parts on first use
 from jax.scipy.special import gammaln, ndtri
 from jax.scipy.stats import norm
 from jaxtyping import Array, Float
-from scipy.special import stdtrit
 
 from jaxboost.losses import checks, links
 from jaxboost.losses.density import likelihood
@@ -69,7 +69,7 @@ def _student_t_points(pred: Vector) -> Rule:
 
 def _student_t_quantile(prediction: Vector, level: Scalar) -> Scalar:
     def standard(df: Array, level: Array) -> np.ndarray:  # JAX has no inverse of the t's CDF
-        return np.asarray(stdtrit(np.asarray(df), np.asarray(level)), level.dtype)
+        return np.asarray(scipy.special.stdtrit(np.asarray(df), np.asarray(level)), level.dtype)
 
     location, scale, df = prediction
     shape = jax.ShapeDtypeStruct((), level.dtype)

@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxboost.data.padding import aligned_zeros, pad_rows, padded_size
-from jaxboost.losses.links import LINKS
+from jaxboost.kernels.cpu.programs import kept
+from jaxboost.losses.links import LINKS, link_name
 from jaxboost.model.host import copy_rows
 from jaxboost.native import thread_count
 from jaxboost.steps.calling import choose_dtypes, named_arguments, shapes, trace_explained
@@ -46,12 +47,18 @@ def apply_link(link: Any, raw: Float[Any, "n ..."], extras: dict[str, Any], para
     if link is None:
         return raw
     if link in _BUILT_IN:
-        return _BUILT_IN[link](raw)
+        # The disk's look-up would double the time for one row.
+        return _BUILT_IN[link](raw) if len(raw) == 1 else _map_built_in(link_name(link), raw)
     inputs, fn = trace_link(link, raw, extras, params)
     return _map_rows(fn, raw, inputs, params)
 
 
-@jax.jit
+@kept(static_argnums=(0,))
+def _map_built_in(name: str, raw: Array) -> Array:
+    return jax.vmap(LINKS[name])(raw)
+
+
+@kept()
 def _map_rows(fn: Traced, raw: Array, inputs: dict[str, Any], params: Any) -> Any:
     return jax.vmap(fn, (0, 0, None))(raw, inputs, params)
 

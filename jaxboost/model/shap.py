@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-from scipy.special import roots_legendre
 
 from jaxboost.data.matrix import Matrix, count_rows
 from jaxboost.kernels.cpu.traversal import goes_right, host_forest
@@ -113,7 +112,9 @@ def _mean(forest: Forest, share: Float[np.ndarray, " nodes"], k: int) -> Float[n
 
 def _quadrature(most_features: np.ndarray) -> _Quadrature:
     counts, which = np.unique(np.maximum(1, (most_features + 1) // 2), return_inverse=True)
-    points, weights = map(np.concatenate, zip(*map(roots_legendre, counts), strict=True))
+    points, weights = map(
+        np.concatenate, zip(*map(np.polynomial.legendre.leggauss, counts), strict=True)
+    )
     return _Quadrature(
         (points + 1) / 2, weights / 2, (counts.cumsum() - counts)[which], counts[which]
     )

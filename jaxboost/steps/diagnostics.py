@@ -7,10 +7,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxboost.data.dataset import Data
+from jaxboost.kernels.cpu.programs import kept
 from jaxboost.pytrees import is_traced
 from jaxboost.steps import targets
 from jaxboost.steps.curvature import derivatives
-from jaxboost.steps.inspection import describe_row, inspect
+from jaxboost.steps.inspection import describe_row, inspect, moved_by
 from jaxboost.steps.objective import Objective
 
 _ENDLESS_SCORE = 1e22
@@ -59,7 +60,7 @@ def check_start(
 def check_bounded(objective: Objective, margin: Array, intercept: Float[Array, " k"]) -> None:
     if is_traced((objective, margin, intercept)):
         return
-    lowest = np.asarray(inspect(objective, margin + intercept[:, None])[0], np.float64).sum()
+    lowest = np.asarray(inspect(objective, moved_by(margin, intercept))[0], np.float64).sum()
     if not lowest < 0:
         return
     at_zero = np.nansum(np.abs(np.asarray(inspect(objective, margin)[0], np.float64)))
@@ -84,7 +85,7 @@ def check_newton(objective: Objective, scores: Array) -> None:
         )
 
 
-@jax.jit
+@kept()
 def _has_curvature(objective: Objective, scores: Array) -> Array:
     return (derivatives(objective, scores)[1] > 0).any()
 

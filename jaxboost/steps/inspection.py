@@ -2,22 +2,28 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxboost.data.dataset import Data
+from jaxboost.kernels.cpu.programs import kept
 from jaxboost.pytrees import is_traced
 from jaxboost.steps.objective import Objective
 
 
-@jax.jit
+@kept()
 def inspect(
     objective: Objective, scores: Float[Array, "k n"]
 ) -> tuple[Float[Array, " #n"], Float[Array, "k n"]]:
     """`Objective.evaluate`, with no gradient in rows of weight zero."""
     terms, g = objective.evaluate(scores)
     return terms, jnp.where(objective.weight == 0, 0, g)
+
+
+@kept()
+def moved_by(scores: Float[Array, "k n"], constant: Float[Array, " k"]) -> Float[Array, "k n"]:
+    """One kept program, where the bare operations would compile in every process."""
+    return scores + constant[:, None]
 
 
 def known_inputs(data: Data) -> dict[str, Any]:

@@ -9,12 +9,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxboost.kernels.cpu.programs import kept
 from jaxboost.kernels.gain import ratio
 from jaxboost.pytrees import is_traced
 from jaxboost.steps import safeguards
 from jaxboost.steps.curvature import derivatives
 from jaxboost.steps.implicit import as_root, smooth_slopes
-from jaxboost.steps.inspection import inspect
+from jaxboost.steps.inspection import inspect, moved_by
 from jaxboost.steps.line_search import find_crossing, slopes_along
 from jaxboost.steps.noise import noise
 from jaxboost.steps.objective import Objective, finite_or_zero
@@ -93,7 +94,7 @@ def _search(objective: Objective, margin: Array, guesses: Array, seed: Any, mixe
     return best_parting()
 
 
-@jax.jit
+@kept()
 def _lowest(objective: Objective, margin: Array, constants: Array) -> Float[Array, " k"]:
     def value(constant: Array) -> Array:
         terms, g = objective.evaluate(margin + constant[:, None])
@@ -113,13 +114,13 @@ def _choose_blocks(
     k = len(start)
     apart = k <= _ALWAYS_APART or mixed
     if not apart and k <= _MOST_APART:
-        g = inspect(objective, margin + start[:, None])[1]
+        g = inspect(objective, moved_by(margin, start))[1]
         # A softmax's outputs are of one kind, and it shows in gradients that sum to zero.
         apart = is_traced(g) or np.abs(np.sum(g, axis=0)).sum() > 1e-4 * np.abs(g).sum()
     return np.eye(k, dtype=bool) if apart else np.ones((1, k), bool)
 
 
-@jax.jit
+@kept()
 def _best_guess(objective: Objective, margin: Array, guesses: Array) -> Float[Array, " k"]:
     if objective.coupled:  # these are costly, and mostly the same at every constant
         objective, margin = objective.sampled(margin)
@@ -139,13 +140,13 @@ def _twins(g: Float[Array, "k n"]) -> Bool[Array, "k k"]:
     return jnp.abs(projection[:, None] - projection) <= 1e-5 * jnp.minimum(size[:, None], size)
 
 
-@jax.jit
+@kept()
 def _twinned(objective: Objective, margin: Array, constant: Array) -> Bool[Array, " k"]:
     g = finite_or_zero(objective.evaluate(margin + constant[:, None])[1])
     return (_twins(g).sum(axis=1) > 1) & (g != 0).any(axis=1)
 
 
-@jax.jit
+@kept()
 def _part(objective: Objective, margin: Array, constant: Array, twinned: Array, seed: Any) -> Array:
     scores = margin + constant[:, None]
     unknown = safeguards.unmeasured(len(scores), scores.dtype)
@@ -153,7 +154,7 @@ def _part(objective: Objective, margin: Array, constant: Array, twinned: Array, 
     return constant + twinned * reach * noise(None, seed, scores[:, :1])[:, 0]
 
 
-@jax.jit
+@kept()
 def _descend(
     objective: Objective, margin: Array, start: Float[Array, " k"], blocks: Bool[Array, "blocks k"]
 ) -> Float[Array, " k"]:

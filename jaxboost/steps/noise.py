@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, UInt32
 
 from jaxboost.data.bins import Bins
+from jaxboost.kernels.cpu.programs import kept
 from jaxboost.kernels.xla.lookup import owners
 
 _GOLDEN = np.uint32(0x9E3779B1)
@@ -21,7 +21,7 @@ def _scramble(x: Any) -> UInt32[Array, "..."]:
     return x ^ (x >> 15)
 
 
-@jax.jit
+@kept()
 def row_identities(bins: Bins, y: Float[Array, "n m"]) -> UInt32[Array, " n"]:
     """A hash of each row's bins and targets."""
     cells, bits = bins.cells, lax.bitcast_convert_type(y.astype(jnp.float32), jnp.uint32)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxboost.kernels.cpu.programs import kept
 from jaxboost.kernels.gain import ratio
 from jaxboost.steps.curvature import derivatives
 from jaxboost.steps.implicit import as_root, search, solve_each
@@ -43,6 +44,7 @@ class Safeguards(NamedTuple):
     unfitted: Float[Array, ""]
 
 
+@kept(static_argnums=(0, 1))
 def unmeasured(n_outputs: int, dtype: Any) -> Safeguards:
     unknown = jnp.zeros(n_outputs, bool)
     return Safeguards(

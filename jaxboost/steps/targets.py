@@ -10,6 +10,7 @@ from jax.experimental import checkify
 from jaxtyping import Array, Bool, Float
 
 from jaxboost.data.dataset import Data
+from jaxboost.kernels.cpu.programs import kept
 from jaxboost.steps.inspection import inspect, known_inputs
 from jaxboost.steps.objective import Objective
 from jaxboost.steps.tracing import Traced, uses_primitive
@@ -118,6 +119,6 @@ def _is_out_of_range(fn: Traced, pred: np.ndarray, inputs: dict[str, Any], param
     return bool((y < 0).any() and _checked(fn, pred, wrapped, params)[1] == value)
 
 
-@jax.jit
+@kept()
 def _checked(fn: Traced, pred: Array, inputs: Any, params: Any) -> tuple[checkify.Error, Array]:
     return checkify.checkify(fn, errors=checkify.index_checks)(pred, inputs, params)

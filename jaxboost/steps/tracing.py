@@ -6,7 +6,7 @@ Arrays that it closes over become leaves, and what it computes becomes the stati
 """
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -21,14 +21,17 @@ from jaxboost.pytrees import static
 
 _JAX = str(Path(jax.__file__).parent / "_src")
 _REMEMBERED = 256
-_DERIVED: dict[tuple, bytes | None] = {}
+_DERIVED: dict[tuple, "Program | None"] = {}
 
 
 @dataclass(frozen=True)
 class Program:
+    """It is `keepable` on disk if it holds no array, and its digest means the same everywhere."""
+
     digest: bytes
-    jaxpr: Any = field(compare=False)
-    results: Any = field(compare=False)
+    jaxpr: Any = field(compare=False, repr=False)
+    results: Any = field(compare=False, repr=False)
+    keepable: bool = field(default=False, compare=False)
 
 
 @register_dataclass
@@ -48,9 +51,10 @@ def trace(fn: Callable[..., Any], *args: Any) -> Traced:
     """`args` are pytrees of arrays or of their shapes."""
     # A new lambda misses JAX's cache.
     closed, results = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
-    digest = hashlib.sha256(f"{closed.jaxpr}{jax.tree.structure((args, results))}".encode())
-    _add_values(digest, closed.jaxpr)
-    return Traced(list(closed.consts), Program(digest.digest(), closed.jaxpr, results))
+    text = f"{closed.jaxpr}{jax.tree.structure((args, results))}"
+    program = Program(hashlib.sha256(text.encode()).digest(), closed.jaxpr, results)
+    program = replace(program, keepable=" at 0x" not in text)
+    return Traced(list(closed.consts), _with_values(program, list(_values(closed.jaxpr))))
 
 
 def with_key_of(derive: Callable[..., Traced | None], fn: Traced, *args: Any) -> Traced | None:
@@ -60,22 +64,27 @@ def with_key_of(derive: Callable[..., Traced | None], fn: Traced, *args: Any) ->
     """
     rules = _custom_rules(fn.program.jaxpr)
     key = derive, fn.program.digest, *rules
-    digest = _DERIVED.get(key) or _combined_digest(fn, derive(fn, *args))
+    program = _DERIVED.get(key) or _combined(fn, derive(fn, *args))
     if all(rules):
         if len(_DERIVED) >= _REMEMBERED:
             _DERIVED.clear()
-        _DERIVED[key] = digest
-    return None if digest is None else Traced(fn.constants, replace(fn.program, digest=digest))
+        _DERIVED[key] = program
+    return program and Traced(fn.constants, replace(program, jaxpr=fn.program.jaxpr))
 
 
-def _combined_digest(fn: Traced, other: Traced | None) -> bytes | None:
+def _combined(fn: Traced, other: Traced | None) -> Program | None:
     if other is None:
         return None
-    digest = hashlib.sha256(fn.program.digest + other.program.digest)
-    for constant in other.constants:
-        if not isinstance(constant, jax.core.Tracer):
-            digest.update(_to_bytes(constant))
-    return digest.digest()
+    keepable = fn.program.keepable and other.program.keepable
+    both = Program(fn.program.digest + other.program.digest, None, fn.program.results, keepable)
+    return _with_values(both, [c for c in other.constants if not isinstance(c, jax.core.Tracer)])
+
+
+def _with_values(program: Program, values: list[Any]) -> Program:
+    """Add values that are compiled into the program to its digest."""
+    digest = hashlib.sha256(b"".join([program.digest, *map(_to_bytes, values)])).digest()
+    keepable = program.keepable and all(np.size(value) <= 1 for value in values)
+    return replace(program, digest=digest, keepable=keepable)
 
 
 def _custom_rules(jaxpr: Any) -> list[str | None]:
@@ -105,16 +114,15 @@ def _inner_jaxprs(equation: Any) -> list[Any]:
     return [value for value in values if hasattr(value, "eqns")]
 
 
-def _add_values(digest: Any, jaxpr: Any) -> None:
-    """Add what a printed jaxpr rounds or leaves out: literals, and inner jaxprs' constants."""
+def _values(jaxpr: Any) -> Iterator[Any]:
+    """What a printed jaxpr rounds or leaves out: literals, and inner jaxprs' constants."""
     for variable in [*jaxpr.outvars, *(v for equation in jaxpr.eqns for v in equation.invars)]:
         if isinstance(variable, Literal):
-            digest.update(_to_bytes(variable.val))
+            yield variable.val
     for equation in jaxpr.eqns:
         for inner in _inner_jaxprs(equation):
-            for constant in getattr(inner, "consts", ()):
-                digest.update(_to_bytes(constant))
-            _add_values(digest, getattr(inner, "jaxpr", inner))
+            yield from getattr(inner, "consts", ())
+            yield from _values(getattr(inner, "jaxpr", inner))
 
 
 def uses_primitive(jaxpr: Any, names: set[str]) -> bool:

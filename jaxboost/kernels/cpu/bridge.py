@@ -7,6 +7,7 @@ runs in a call, and no address is compiled in, so JAX's persistent compilation c
 
 import functools
 import hashlib
+import importlib
 import threading
 from types import FunctionType
 from typing import Any
@@ -20,7 +21,7 @@ from numba.np.arrayobj import populate_array
 
 from jaxboost.data.wide import Wide
 from jaxboost.kernels.cpu.threads import run_parts, start_workers
-from jaxboost.native import SOURCES, intrinsic, read_only
+from jaxboost.native import SOURCES, callback, intrinsic, read_only
 from jaxboost.platforms import only_on
 
 _TARGET = "jaxboost_task"
@@ -35,6 +36,7 @@ _needs_cpu = only_on(
 # A hash table from a task's key to its address. One more row has that of the workers' board.
 _SLOTS = 4096
 _TABLE, _TABLE_SYMBOL = np.zeros((_SLOTS + 1, 2), np.int64), "jaxboost_tasks"
+_TASKS: dict[int, tuple] = {}
 _COMPILING = threading.Lock()
 
 # Positions, in 8-byte words, of the fields that are read.
@@ -62,9 +64,7 @@ def run(task: Any, threads: Any, reads: tuple, updates: tuple = (), writes: tupl
     signature = [numba.typeof(_example(a, writable=False)) for a in reads]
     signature += [numba.typeof(_example(a, writable=True)) for a in results]
     n_reads, updated = len(jax.tree.leaves(reads)), jax.tree.leaves(updates)
-    with _COMPILING:
-        _register_handler()
-        key, _ = _compile(task, tuple(signature), n_reads)
+    key = _register(task, tuple(signature), n_reads)
     header = (
         np.array([key, 0], np.int64).view(np.int32) + np.array([0, 0, 1, 0], np.int32) * threads
     )
@@ -76,7 +76,33 @@ def run(task: Any, threads: Any, reads: tuple, updates: tuple = (), writes: tupl
         vmap_method="sequential",
     )
     operands = map(jax.numpy.asarray, [_needs_cpu(header), *jax.tree.leaves(reads), *updated])
-    return jax.tree.unflatten(structure, call(*operands))
+    return jax.tree.unflatten(structure, call(*operands, task=key))
+
+
+def task_key(call: dict[str, Any]) -> int | None:
+    """The task of an `ffi_call` equation with these parameters, if `run` made it."""
+    return dict(call["attributes"])["task"] if call["target_name"] == _TARGET else None
+
+
+def describe_task(key: int) -> tuple:
+    """What `restore_task` needs, in a form that can be pickled."""
+    task, *rest = _TASKS[key]
+    return key, task.__module__, task.__name__, *rest
+
+
+def restore_task(description: tuple) -> None:
+    """Make a task callable by a program that was traced in another process."""
+    key, module, name, *rest = description
+    if _register(getattr(importlib.import_module(module), name), *rest) != key:
+        raise LookupError(f"The task {name} has changed.")
+
+
+def _register(task: Any, signature: tuple, n_reads: int) -> int:
+    with _COMPILING:
+        _register_handler()
+        key, _ = _compile(task, signature, n_reads)
+    _TASKS[key] = task, signature, n_reads
+    return key
 
 
 def _example(argument: Any, writable: bool) -> Any:
@@ -147,7 +173,7 @@ def _compile(task: Any, signature: tuple, n_reads: int) -> tuple[int, Any]:
     name = f"{SOURCES}{task.__module__}{task.__name__}{signature}"
     digest = hashlib.sha256(name.encode()).hexdigest()[:15]
     fn.__qualname__ = f"{task.__name__}_{digest}"
-    compiled = numba.cfunc("void(int64, int64, int64)", cache=True, error_model="numpy")(fn)
+    compiled = callback(fn, types.void(*[types.int64] * 3))
     key = int(digest, 16)
     slot = next(i % _SLOTS for i in range(key, key + _SLOTS) if not _TABLE[i % _SLOTS, 0])
     _TABLE[slot] = key, compiled.address
@@ -197,6 +223,6 @@ def _register_handler() -> Any:
     board = start_workers()
     _TABLE[_SLOTS] = board.ctypes.data
     binding.add_symbol(_TABLE_SYMBOL, _TABLE.ctypes.data)
-    handler = numba.cfunc("int64(int64)", cache=True)(_handle)
+    handler = callback(_handle, types.int64(types.int64))
     jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler.ctypes), platform="cpu")
     return handler, board

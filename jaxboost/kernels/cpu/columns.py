@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxboost.data.bins import Cells, Layout
 from jaxboost.kernels.cpu.bridge import empty, run
 from jaxboost.kernels.cpu.intrinsics import FULL_COLUMN
+from jaxboost.kernels.cpu.programs import kept
 from jaxboost.native import U, kernel, share
 from jaxboost.pytrees import is_traced
 
@@ -76,7 +76,7 @@ def _share_columns(n_bins: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarr
     return column, stride, np.array(start, np.int32)
 
 
-@jax.jit(static_argnums=(3, 4))
+@kept(static_argnums=(3, 4))
 def _transpose(by_feature: Any, column: Any, stride: Any, n_columns: int, threads: int) -> Any:
     by_row = empty((by_feature.shape[1], n_columns), by_feature.dtype)
     return run(_join, threads, (by_feature, column, stride), writes=(by_row,))[0]

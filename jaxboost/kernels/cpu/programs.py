@@ -1,0 +1,162 @@
+"""`jax.jit`, with the compiled programs kept on disk, so that a later process need not trace.
+
+JAX's own persistent cache is keyed on the lowered program, and tracing and lowering a fit take
+longer than training a small one. Here the key is what decides the trace: see `_describe`.
+"""
+
+import functools
+import os
+import pickle
+import platform
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import jax
+import jaxlib
+import numpy as np
+from jax.experimental import serialize_executable
+from jax.extend import backend, core
+from llvmlite import binding
+
+from jaxboost import cache
+from jaxboost.kernels.cpu import bridge
+from jaxboost.native import thread_count
+from jaxboost.pytrees import is_traced
+
+_SOURCES = cache.digest_of_sources("**/*.py")  # now, as the files may change while this runs
+with jax.ensure_compile_time_eval():
+    _NOT_TRACING = core.get_opaque_trace_state()
+
+# In jaxlib 0.10 to 0.12, a program that came from JAX's own persistent cache is serialized without
+# its machine code. So once that cache has served this process, nothing more is written.
+_JAX_CACHE_HITS: set[str] = set()
+
+
+def _note_hit(event: str, **_: Any) -> None:
+    if event == "/jax/compilation_cache/cache_hits":
+        _JAX_CACHE_HITS.add(event)
+
+
+jax.monitoring.register_event_listener(_note_hit)
+
+
+class Kept:
+    """Calls with concrete arguments on a lone CPU device use the disk. Others are left to `jit`.
+
+    The function's trace must depend on nothing but its arguments' types and static parts, and the
+    `repr` of each static part must tell it from any other. A part whose `keepable` is false keeps
+    the program off the disk.
+    """
+
+    def __init__(self, fn: Any, static_argnums: tuple[int, ...], options: Any) -> None:
+        functools.update_wrapper(self, fn)
+        self._name, self._static = f"{fn.__module__}.{fn.__qualname__}", static_argnums
+        self._jitted = jax.jit(fn, static_argnums=static_argnums, compiler_options=options)
+        self.programs = functools.lru_cache(4096)(self._find_program)
+        backend.register_backend_cache(self.programs, self._name)  # for `jax.clear_caches`
+
+    def __call__(self, *args: Any) -> Any:
+        if not _runs_plainly():
+            return self._jitted(*args)
+        dynamic = tuple(a for i, a in enumerate(args) if i not in self._static)
+        leaves, structure = jax.tree.flatten(dynamic)
+        if is_traced(leaves):
+            return self._jitted(*args)
+        statics, types = tuple(args[i] for i in self._static), tuple(map(jax.typeof, leaves))
+        return self.programs(statics, structure, types, *jax.config.values.values())(*dynamic)
+
+    def _find_program(self, statics: tuple, structure: Any, types: tuple, *settings: Any) -> Any:
+        key = _describe(self._name, statics, structure, types)
+        path = cache.program_path(key) if _is_keepable(structure) and " at 0x" not in key else None
+        shapes = [jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types]
+        args = list(jax.tree.unflatten(structure, shapes))
+        if path and (payload := cache.read_program(path)):
+            with suppress(Exception):  # whatever is wrong with it, compiling is the cure
+                return _load(payload, jax.tree.structure((tuple(args), {})))
+        for position, value in sorted(zip(self._static, statics, strict=True)):
+            args.insert(position, value)
+        traced = self._jitted.trace(*args)
+        compiled = traced.lower().compile()
+        if path and not _JAX_CACHE_HITS and (tasks := _tasks_of(traced.jaxpr.jaxpr)) is not None:
+            with suppress(Exception):  # as for a pytree of a local class, which cannot be pickled
+                executable, _, results = serialize_executable.serialize(compiled)
+                cache.write_program(path, pickle.dumps((executable, results, tasks)))
+        return compiled
+
+
+def kept(
+    static_argnums: tuple[int, ...] = (), compiler_options: Any = None
+) -> Callable[[Callable[..., Any]], Kept]:
+    """A decorator like `jax.jit(...)`, for a function of positional arguments."""
+    return lambda fn: Kept(fn, static_argnums, compiler_options)
+
+
+def _runs_plainly() -> bool:
+    config = jax.config
+    return (
+        core.get_opaque_trace_state() == _NOT_TRACING
+        and not (config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs)
+        and jax.device_count() == 1
+        and jax.default_backend() == "cpu"
+        and jax.sharding.get_abstract_mesh().empty
+    )
+
+
+def _describe(*call: Any) -> str:
+    """The call, and all else that shapes its program."""
+    settings = {
+        name: value
+        for name, value in jax.config.values.items()
+        if not {"cache", "log", "logging"} & set(name.split("_"))
+    }
+    versions = _SOURCES, sys.version, jax.__version__, jaxlib.__version__, np.__version__
+    cpu = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), thread_count(None)
+    system = sys.platform, platform.machine(), os.environ.get("XLA_FLAGS")
+    return repr((call, sorted(settings.items()), versions, cpu, system))
+
+
+def _is_keepable(structure: Any) -> bool:
+    _, static = structure.node_data() or (None, ())
+    parts = static if isinstance(static, tuple) else ()
+    return all(getattr(part, "keepable", True) for part in parts) and all(
+        map(_is_keepable, structure.children())
+    )
+
+
+def _tasks_of(jaxpr: Any) -> list[Any] | None:
+    """The Numba tasks that a program calls, or None if it has other code that the key misses."""
+    own, keys = _known_primitives(), set()
+    for equation in _equations(jaxpr, set()):
+        name = equation.primitive.name
+        if equation.primitive not in own and not name.startswith("only_on_"):
+            return None
+        if "callback" in name or name == "debug_print":
+            return None
+        if name == "ffi_call":
+            keys.add(bridge.task_key(equation.params))
+    return None if None in keys else list(map(bridge.describe_task, keys))
+
+
+def _equations(jaxpr: Any, seen: set[int]) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            if id(inner) not in seen:
+                seen.add(id(inner))
+                yield from _equations(inner, seen)
+
+
+def _known_primitives() -> set[Any]:
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax._src")]
+    return {v for m in modules for v in vars(m).values() if issubclass(type(v), core.Primitive)}
+
+
+def _load(payload: bytes, arguments: Any) -> Any:
+    executable, results, tasks = pickle.loads(payload)
+    for task in tasks:
+        bridge.restore_task(task)
+    if b"lapack_" in executable:  # JAX links LAPACK only when it first lowers a call to it
+        jax.jit(jax.lax.linalg.cholesky).lower(np.eye(1))
+    return serialize_executable.deserialize_and_load(executable, arguments, results)
