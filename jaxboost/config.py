@@ -78,6 +78,11 @@ def _verbosity(value: Any) -> Any:
     return value
 
 
+def _mesh(value: Any) -> Any:
+    _require(value is None or (isinstance(value, jax.sharding.Mesh) and not value.empty))
+    return value
+
+
 def _callbacks(value: Any) -> tuple:
     functions = (value,) if callable(value) else tuple(value or ())
     _require(all(map(callable, functions)))
@@ -281,6 +286,18 @@ class Params:
         HOST,
         _choice("auto", "numba", "xla", "xla-scatter", "xla-matmul", "cuda"),
         "`'auto'` is Numba on a CPU, and the portable XLA kernels elsewhere. `'cuda'` is opt-in.",
+    )
+    device: Any = _parameter(
+        None,
+        HOST,
+        _checked_in_use("None, a `jax.Device` or a name such as 'cpu' or 'cuda:1'", False),
+        "Where to train. By default where JAX has put X, or else on its default device.",
+    )
+    mesh: Any = _parameter(
+        None,
+        HOST,
+        Range("None or a `jax.sharding.Mesh`", _mesh),
+        "Devices that share out the rows. By default those of X, if it is sharded.",
     )
     verbose: Any = _parameter(
         "auto",

@@ -1,8 +1,8 @@
 """Where a fit or a prediction runs: on one device, or on a mesh of them."""
 
 from collections.abc import Generator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -10,22 +10,24 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from jaxboost.devices import default_device, find_device, stays_in_jax
-from jaxboost.pytrees import is_traced
+from jaxboost.pytrees import is_traced, is_transforming
 
 AXIS = "rows"
 
 
 @dataclass(frozen=True)
 class Placement:
-    """With neither field, arrays are left to JAX.
+    """With no field, arrays are left to JAX.
 
     Attributes:
         device: The one device, or this process's first in the mesh.
         mesh: The devices that share the rows, along the one automatic axis `AXIS`.
+        given: The mesh as the user made it.
     """
 
     device: Any = None
     mesh: Any = None
+    given: Any = field(default=None, compare=False)
 
     @property
     def platform(self) -> str:
@@ -36,21 +38,16 @@ class Placement:
         """New arrays go to the device, whatever `jax.set_mesh` has said."""
         with ExitStack() as stack:
             if not jax.sharding.get_abstract_mesh().empty:
-                stack.enter_context(self._without_ambient_mesh())
+                if not is_transforming():
+                    stack.enter_context(jax.set_mesh(None))
+                elif self.mesh is not None:
+                    raise ValueError(
+                        "A fit on a mesh cannot be transformed under jax.set_mesh. Call the "
+                        "transformed function inside `with jax.set_mesh(None):`."
+                    )
             if self.device is not None:
                 stack.enter_context(jax.default_device(self.device))
             yield
-
-    def _without_ambient_mesh(self) -> Any:
-        try:
-            return jax.set_mesh(None)
-        except ValueError:  # which is how it says that a transformation is under way
-            if self.mesh is None:
-                return nullcontext()
-            raise ValueError(
-                "A fit on a mesh cannot be transformed under jax.set_mesh. Call the transformed "
-                "function inside `with jax.set_mesh(None):`."
-            ) from None
 
     def take(self, X: Any) -> Any:
         """The result of `read_features`, moved only if the kernels cannot read it where it is."""
@@ -61,7 +58,7 @@ class Placement:
         if not is_traced(X):
             return with_auto_axes(X)
         spec = PartitionSpec() if len(X) % self.mesh.size else PartitionSpec(AXIS)
-        return jax.device_put(X, NamedSharding(self.mesh, spec))
+        return move(X, NamedSharding(self.mesh, spec))
 
     def put(self, tree: Any) -> Any:
         """Arrays on the one device."""
@@ -69,6 +66,13 @@ class Placement:
             return jax.device_put(tree)
         # `jit` heeds a sharding, and ignores a bare device.
         return jax.device_put(tree, make_single_device_sharding(self.device), may_alias=True)
+
+    def hand_back(self, tree: Any) -> Any:
+        """Traced results on the user's own mesh, where they can meet the user's other arrays."""
+        if self.given is None:
+            return tree
+        whole = NamedSharding(self.given, PartitionSpec())
+        return jax.tree.map(lambda a: move(a, whole) if is_traced(a) else a, tree)
 
 
 def choose_placement(tables: Sequence[Any], device: Any = None, mesh: Any = None) -> Placement:
@@ -93,14 +97,16 @@ def choose_placement(tables: Sequence[Any], device: Any = None, mesh: Any = None
 
 
 def _on_mesh(mesh: Mesh) -> Placement:
-    processes = {device.process_index for device in mesh.devices.flat}
-    if processes != {jax.process_index()} and len(processes) != jax.process_count():
-        raise ValueError(
-            f"mesh has devices of processes {sorted(processes)}. It must hold either only this "
-            "process's devices, or some of every process's."
-        )
     flat = Mesh(mesh.devices.ravel(), (AXIS,), axis_types=(AxisType.Auto,))
-    return Placement(flat.local_devices[0], flat)
+    return Placement(flat.local_devices[0], flat, mesh)
+
+
+def move(array: Any, target: NamedSharding) -> Any:
+    """`jax.device_put`, with a gradient that goes back to the mesh that the array was on."""
+    if not is_traced(array) or (mesh := mesh_of(array)) is None:
+        return jax.device_put(array, target)
+    mesh = Mesh(target.mesh.devices.reshape(mesh.axis_sizes), mesh.axis_names, mesh.axis_types)
+    return jax.device_put(array, target, src=NamedSharding(mesh, sharding_of(array).spec))
 
 
 def mesh_of(tree: Any) -> Any:
@@ -115,9 +121,15 @@ def sharding_of(array: Any) -> Any:
     return jax.typeof(array).sharding if is_traced(array) else array.sharding
 
 
+def take_rows(X: Any, rows: Any) -> Any:
+    """`X[rows]`, which JAX refuses for some sharded arrays."""
+    with Placement().active():
+        return with_auto_axes(X)[rows]
+
+
 def with_auto_axes(X: Any) -> Any:
     """The same shards, typed so that XLA may work out how to index them."""
-    if is_traced(X) or mesh_of(X) is None:
+    if not isinstance(X, jax.Array) or is_traced(X) or mesh_of(X) is None:
         return X
     mesh = X.sharding.mesh
     mesh = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))

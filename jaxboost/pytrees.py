@@ -17,6 +17,15 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_transforming() -> bool:
+    """Whether this call is inside `jit`, `grad` or the like, even if no argument is traced."""
+    try:
+        with jax.set_mesh(None):  # JAX has no public test, but this refuses just then
+            return False
+    except ValueError:
+        return True
+
+
 def real_dtype() -> np.dtype:
     """float32, or float64 if the user has enabled it."""
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))

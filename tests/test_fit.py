@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import jaxboost as jb
-from jaxboost.boosting import housekeeping, progress, setup
+from jaxboost.boosting import housekeeping, inputs, progress
 from tests.naive import assert_same_trees, trees
 
 
@@ -144,8 +144,8 @@ def test_no_rounds_give_the_intercept(tmp_path):
 
 
 def test_data_is_binned_once_for_each_max_bin(monkeypatch):
-    calls, make_bins = [], setup.make_bins
-    monkeypatch.setattr(setup, "make_bins", lambda *args: calls.append(1) or make_bins(*args))
+    calls, make_bins = [], inputs.make_bins
+    monkeypatch.setattr(inputs, "make_bins", lambda *args: calls.append(1) or make_bins(*args))
     data = jb.Data(X, Y)
     fit(data, None)
     again = fit(data, None, learning_rate=0.2)

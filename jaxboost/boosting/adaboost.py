@@ -6,7 +6,6 @@ Least squares on one-hot labels splits as Gini impurity does, so the usual growe
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -19,6 +18,7 @@ from jaxboost.data.padding import pad_rows
 from jaxboost.kernels.forest import Forest, concatenate
 from jaxboost.losses import Loss, softmax
 from jaxboost.model.model import Model
+from jaxboost.placement import choose_placement
 from jaxboost.pytrees import as_real, is_traced
 
 _DEFAULTS = {"n_estimators": 50, "learning_rate": 1, "max_depth": 1}
@@ -33,7 +33,7 @@ _CLASS_SHARES = {
 _ALLOWED = """
     n_estimators learning_rate max_depth max_leaves grow_policy tree_method max_bin
     min_child_samples subsample colsample_bytree colsample_bylevel colsample_bynode
-    interaction_constraints random_state n_jobs kernels
+    interaction_constraints random_state n_jobs kernels device
 """
 
 
@@ -79,6 +79,7 @@ def adaboost(
     options = read_params(_DEFAULTS | params | _CLASS_SHARES)
     data = as_data(X, y, weight=weight, missing=missing)
     _check(algorithm, params, data)
+    options = replace(options, device=choose_placement([data.X], options.device).device)
     k = count_outputs(softmax, data) or 2
     setup = set_up(Loss(_distance_to_one_hot, k), data, {}, options)
     rivals = k - 1 if algorithm == "SAMME" else 1
@@ -133,7 +134,7 @@ def _grow(setup: Setup, share: np.ndarray, index: int) -> tuple[Forest, Int[np.n
     problem = replace(problem, objective=replace(problem.objective, weight=weight))
     state = setup.state._replace(round=jnp.int32(index))  # the round seeds the sampling
     rates = as_real(np.ones((1, problem.n_outputs)))
-    ((state, outcome),) = run_in_chunks(*jax.device_put((problem, state)), rates)
+    ((state, outcome),) = run_in_chunks(*setup.placement.put((problem, state)), rates)
     return outcome.trees, np.asarray(state.scores)[:, :n].argmax(axis=0)
 
 

@@ -22,6 +22,7 @@ from jaxboost.data.tables import as_table
 from jaxboost.losses import Loss, as_loss
 from jaxboost.model.linear import no_trees
 from jaxboost.model.model import Model
+from jaxboost.placement import take_rows
 from jaxboost.pytrees import is_traced
 
 Rows = Int[np.ndarray, " rows"]
@@ -114,7 +115,7 @@ def cv(
     models = [fold.model(n_rounds, best) for fold in folds]
     predictions = jax.tree.map(
         lambda *parts: _average(len(data), [rows for _, rows in splits], parts),
-        *(model.predict(rows) for model, rows in zip(models, held_out, strict=True)),
+        *(m.predict(rows, device=options.device) for m, rows in zip(models, held_out, strict=True)),
     )
     return CrossValidation(models, splits, predictions, mean.history(n_rounds), best)
 
@@ -170,7 +171,7 @@ def _take_all(data: Data, selections: Iterable[Rows]) -> list[Data]:
 
 def _take(data: Data, rows: Rows) -> Data:
     table = as_table(data.X)  # it stays a table, for its names and levels
-    X = data.features[0][rows] if table is None else table[rows].to_native()
+    X = take_rows(data.features[0], rows) if table is None else table[rows].to_native()
     names = "y", "weight", "base_margin", "extras", "group"
     parts = jax.tree.map(lambda values: values[rows], {name: getattr(data, name) for name in names})
     return Data(X, **parts, missing=data.missing)

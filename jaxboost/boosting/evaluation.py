@@ -31,13 +31,19 @@ from jaxboost.steps.tracing import Traced
 
 
 class Scorer(NamedTuple):
-    """The loss and the metrics of one set, as functions of its raw scores."""
+    """The loss and the metrics of one set, as functions of its raw scores.
+
+    Attributes:
+        place: On a mesh, each input row's position. Metrics see the rows in input order.
+    """
 
     objective: Objective
     metrics: tuple[tuple[Traced, dict[str, Any]], ...]
+    place: Any = None
 
     def values(self, scores: Float[Array, "k n"]) -> Float[Array, " 1+metrics"]:
-        metrics = [fn(scores, inputs, self.objective.params) for fn, inputs in self.metrics]
+        in_order = scores if self.place is None else scores[:, self.place]
+        metrics = [fn(in_order, inputs, self.objective.params) for fn, inputs in self.metrics]
         return jnp.stack([self.objective.mean(scores), *metrics])
 
 

@@ -8,6 +8,7 @@ from jaxtyping import Float
 from jaxboost.boosting.compatibility import check_extras_are_used
 from jaxboost.boosting.evaluation import read_evals
 from jaxboost.boosting.loop import run_in_chunks, run_whole
+from jaxboost.boosting.pooling import pool_sets
 from jaxboost.boosting.progress import Reporter
 from jaxboost.boosting.record import Record
 from jaxboost.boosting.setup import Setup, set_up
@@ -15,6 +16,7 @@ from jaxboost.config import Params, read_params
 from jaxboost.data.dataset import Data, as_data
 from jaxboost.losses import as_loss
 from jaxboost.model.model import Model
+from jaxboost.processes import gather, spans_processes, together
 from jaxboost.pytrees import is_traced
 from jaxboost.steps.diagnostics import check_progress
 
@@ -55,12 +57,12 @@ def fit(
                 "callbacks cannot run inside a JAX transformation. Read model.history instead."
             )
         record.outcomes.append(run_whole(problem, state, rates)[1])
-        return record.model(record.first_round + len(rates))
+        return setup.placement.hand_back(record.model(record.first_round + len(rates)))
 
     with Reporter(record) as reporter:
         try:
             for values in record_rounds(record, data):
-                if reporter.report(values):
+                if _report(reporter, values, setup.placement.mesh):
                     break
         except KeyboardInterrupt as interrupt:
             vars(interrupt)["model"] = record.model(reporter.n_rounds) if record.outcomes else None
@@ -73,17 +75,36 @@ def prepare(
 ) -> tuple[Setup, Data, Params]:
     """Read the arguments of `fit`, and do all that comes before the first round."""
     parts = {name: arguments.pop(name, None) for name in DATA_ARGUMENTS}
-    loss, params, data = as_loss(loss), read_params(arguments), as_data(X, y, **parts)
-    if parts["extras"]:
-        check_extras_are_used(loss, data, params)
-    return set_up(loss, data, read_evals(evals), params), data, params
+    loss, params = as_loss(loss), read_params(arguments)
+    with together(params.mesh):
+        data = as_data(X, y, **parts)
+        if parts["extras"]:
+            check_extras_are_used(loss, data, params)
+        sets = read_evals(evals)
+    if spans_processes(params.mesh):
+        data, sets = pool_sets(data, sets, params)
+    return set_up(loss, data, sets, params), data, params
 
 
 def record_rounds(record: Record, data: Data) -> Iterator[Float[Any, "rounds sets m"]]:
     """Train a chunk at a time, and yield the evaluation sets' values in its rounds."""
     setup = record.setup
-    for state, outcome in run_in_chunks(setup.problem, setup.state, setup.rates):
-        objective = setup.problem.with_loss_params(state.learned.params).objective
-        check_progress(objective, state.scores, data, int(state.round))
+    chunks = run_in_chunks(setup.problem, setup.state, setup.rates)
+    while True:
+        with setup.placement.active():  # but not while the caller runs
+            if (chunk := next(chunks, None)) is None:
+                return
+            state, outcome = chunk
+            objective = setup.problem.with_loss_params(state.learned.params).objective
+            check_progress(objective, state.scores, data, int(state.round), setup.in_order)
         record.outcomes.append(outcome)
         yield outcome.values
+
+
+def _report(reporter: Reporter, values: Float[Any, "rounds sets m"], mesh: Any) -> bool:
+    """Whether a callback has asked to stop, in any process. The earliest round counts."""
+    with together(mesh):
+        asked = reporter.report(values)
+    stops = [n for n in gather(mesh, reporter.n_rounds if asked else None) if n is not None]
+    reporter.n_rounds = min(stops, default=reporter.n_rounds)
+    return bool(stops)

@@ -15,9 +15,11 @@ from jaxtyping import Array, Float
 from jaxboost.boosting.evaluation import has_stopped
 from jaxboost.boosting.problem import Problem
 from jaxboost.boosting.round import Outcome, State, boost_round
+from jaxboost.boosting.sharding import keep_layout
 from jaxboost.data.padding import pad_rows
 from jaxboost.kernels.cpu.programs import kept
 from jaxboost.kernels.forest import compact, unstack
+from jaxboost.processes import gather
 from jaxboost.steps.implicit import SEARCHED
 from jaxboost.tree.shape import tree_sizes
 
@@ -31,7 +33,11 @@ MAX_PADDED_BYTES = 1 << 31
 _TUNING = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_prefer_vector_width": 512}
 
 _STORED = jax.checkpoint_policies.save_only_these_names(SEARCHED)
-one_round = jax.jit(boost_round)  # so that finding its shapes and compiling it share one trace
+
+
+@jax.jit  # so that finding its shapes and compiling it share one trace
+def one_round(problem: Problem, state: State, rate: Float[Array, " k"]) -> tuple[State, Outcome]:
+    return keep_layout(problem, *boost_round(problem, state, rate))
 
 
 def _round_bytes(problem: Problem) -> int:
@@ -89,6 +95,7 @@ def run_in_chunks(
             *jax.device_get((problem.stopping, state.round, state.best))
         ):
             return
+        seconds = max(gather(getattr(problem.kernels, "mesh", None), seconds))  # chunks must match
         count = max(1, min(16 * count, int(_CHUNK_SECONDS * count / seconds)))
 
 

@@ -18,12 +18,12 @@ from jaxboost.kernels.linear_maps import leaf_sums
 from jaxboost.steps.implicit import search
 from jaxboost.steps.leaves import Leaves, diagonal_step, full_step
 from jaxboost.steps.refinement import refine
-from jaxboost.tree.approx import propose_bins
 from jaxboost.tree.constraints import monotone_bounds
-from jaxboost.tree.grow import Task, grow
+from jaxboost.tree.grow import Task
 from jaxboost.tree.paths import ancestors
 from jaxboost.tree.sampling import sample_rows
 from jaxboost.tree.shape import Outline, to_forest
+from jaxboost.tree.sharded import grow, propose_bins
 from jaxboost.tree.smoothing import node_means, smooth_paths
 
 Fitted = tuple[Forest, Int[Array, " n"], Bool[Array, ""]]

@@ -7,7 +7,6 @@ from jax.tree_util import register_dataclass
 
 from jaxboost.boosting.evaluation import Scorer, Stopping
 from jaxboost.config import Params
-from jaxboost.kernels.interface import Kernels
 from jaxboost.pytrees import static
 from jaxboost.steps.curvature import FEW_OUTPUTS, separable_parts
 from jaxboost.steps.objective import Objective
@@ -22,8 +21,9 @@ class Problem:
     Attributes:
         bins: The training `Bins`, or None for the linear booster.
         eval_features: Each set's `Matrix`, or its `Design` for the linear booster.
-        group: `(rows,)` int32 ids for sampling whole groups, or None.
+        group: `(rows,)` int32 ids that sampling draws by, or None to draw by position.
         first_round: The rounds of `init_model`.
+        kernels: `Kernels`, or on a mesh `ShardedKernels`.
         n_outputs: 1 for a scalar score.
         columns: The linear booster's `Columns`, or None.
         design: Its training `Design`, or None.
@@ -39,7 +39,7 @@ class Problem:
     stopping: Stopping
     first_round: Any
     params: Params
-    kernels: Kernels = static()
+    kernels: Any = static()
     n_outputs: int = static()
     columns: Any = None
     design: Any = None

@@ -76,7 +76,10 @@ class Record:
 
     def _after(self, best: Any, first: Any, name: str) -> Any:
         """A field of the outcomes as it stood after round `best`."""
-        path = [jax.tree.map(lambda a: a[None], first), *(getattr(o, name) for o in self.outcomes)]
+        path = [
+            jax.tree.map(lambda a: _numpy_for(a).asarray(a)[None], first),
+            *(getattr(o, name) for o in self.outcomes),
+        ]
         xp = _numpy_for((path, best))
         return jax.tree.map(lambda *a: xp.concatenate(a)[best + 1 - self.first_round], *path)
 

@@ -11,13 +11,14 @@ from jaxtyping import Array, Float
 
 from jaxboost.boosting.derivatives import Derivatives, differentiate, take_outputs
 from jaxboost.boosting.evaluation import read_rows
+from jaxboost.boosting.inputs import features_to_walk
 from jaxboost.boosting.one_tree import Fitted, gather_leaves, rules_for, solve_leaves
 from jaxboost.boosting.problem import Problem
 from jaxboost.boosting.record import leaf_settings
 from jaxboost.boosting.round import State, add_trees
 from jaxboost.boosting.setup import set_up
 from jaxboost.config import LEAF_NUMBERS, Params, read_params
-from jaxboost.data.matrix import Matrix, as_matrix, to_device
+from jaxboost.data.matrix import Matrix
 from jaxboost.data.wide import truncate
 from jaxboost.kernels.forest import Forest, compact
 from jaxboost.losses import as_loss
@@ -35,6 +36,8 @@ _OPTIONS = {
     "loss_params",
     "n_jobs",
     "kernels",
+    "device",
+    "mesh",
 }
 
 
@@ -53,24 +56,27 @@ def refit(model: Model, loss: Any, data: Any, **params: Any) -> Model:
     loss, data, spec, forest = as_loss(loss), read_rows("data", data), model.spec, model.forest
     if not is_traced(model):
         forest = model.used_trees("refit")
-    options = _read_options(model, len(forest.root) // spec.trees_per_round, params)
-    setup = set_up(loss, data, {}, options, fixed=model)
-    X = to_device(as_matrix(data.aligned(spec.schema), spec.schema), data.padded_rows)
+    n_rounds = len(forest.root) // spec.trees_per_round
+    setup = set_up(loss, data, {}, _read_options(model, n_rounds, params), fixed=model)
     traced = is_traced(forest)
     room = len(forest.nodes.left) // len(forest.root) if traced else int(forest.size.max(initial=1))
-    state, value = _solve_again(setup.problem, setup.state, X, forest, setup.rates, room)
+    with setup.placement.active():
+        X = features_to_walk(data, spec.schema, setup.placement)
+        state, value = _solve_again(setup.problem, setup.state, X, forest, setup.rates, room)
+        if not is_traced(value):
+            check_progress(setup.problem.objective, state.scores, data, n_rounds, setup.in_order)
 
     forest, intercept = forest._replace(nodes=forest.nodes._replace(value=value)), setup.intercept
     if not is_traced(value):
-        check_progress(setup.problem.objective, state.scores, data, options.n_estimators)
         forest, intercept = compact(forest), np.asarray(intercept)
+    learned = setup.state.learned.params
     spec, settings = setup.spec, leaf_settings(setup.problem, setup.rates)
     return replace(
         model,
         forest=forest,
         intercept=intercept,
         history={},
-        loss_params=setup.state.learned.params,
+        loss_params=learned if is_traced(learned) else jax.device_get(learned),
         spec=spec,
         settings=settings,
     )

@@ -19,14 +19,16 @@ from jaxboost.boosting.evaluation import (
     naming_set,
     read_metrics,
 )
+from jaxboost.boosting.inputs import features_to_walk
 from jaxboost.config import Params
 from jaxboost.data.dataset import Data
-from jaxboost.data.matrix import as_matrix, to_device
 from jaxboost.data.schema import Schema
 from jaxboost.losses.loss import Loss
 from jaxboost.metrics import Metric
 from jaxboost.model.linking import trace_link
 from jaxboost.model.model import Model
+from jaxboost.placement import Placement
+from jaxboost.processes import gather, spans_processes
 from jaxboost.pytrees import as_real, real_dtype
 from jaxboost.steps import diagnostics
 from jaxboost.steps.binding import bind
@@ -79,6 +81,8 @@ def choose_start(
     intercept = start.choose_intercept(
         scoring.loss, params.base_score, objective, margin, data, shift, params.random_state
     )
+    if spans_processes(params.mesh):  # unlike processors may round differently
+        intercept = gather(params.mesh, np.asarray(intercept))[0]
     return intercept, intercept
 
 
@@ -100,6 +104,7 @@ def bind_evals(
     schema: Schema,
     columns: Columns | None,
     added: Float[Array, " k"],
+    placement: Placement,
 ) -> tuple[tuple, tuple[Scorer, ...], tuple[Array, ...]]:
     """Each set's features, scorer and starting scores."""
     loss, metrics, n_outputs, loss_params, _, shift = scoring
@@ -110,11 +115,10 @@ def bind_evals(
             for metric in metrics:
                 if metric.check is not None and isinstance(rows.y, np.ndarray):
                     metric.check(rows.y, n_outputs)
-            X, size = rows.aligned(schema), rows.padded_rows
             features.append(
-                to_device(as_matrix(X, schema), size)
+                features_to_walk(rows, schema, placement)
                 if columns is None
-                else make_design(X, columns, size)
+                else make_design(rows.aligned(schema), columns, rows.padded_rows)
             )
             scorers.append(make_scorer(loss, metrics, shift.apply(rows), n_outputs, loss_params))
             scores.append(moved_by(scoring.margins(rows), added))

@@ -2,11 +2,13 @@
 
 import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jax.tree_util import register_dataclass
+from jaxtyping import Array, Float
 
 from jaxboost.boosting.compatibility import (
     check_combination,
@@ -16,15 +18,15 @@ from jaxboost.boosting.compatibility import (
     first_loss_params,
 )
 from jaxboost.boosting.design import Columns, Design, make_design, measure_columns
-from jaxboost.boosting.evaluation import (
-    Best,
-)
+from jaxboost.boosting.evaluation import Best
 from jaxboost.boosting.housekeeping import make_room_to_compile
+from jaxboost.boosting.inputs import kernels_for, place_fit, training_bins, whole_rows
 from jaxboost.boosting.linear import Descent, start_descent
 from jaxboost.boosting.problem import Problem
 from jaxboost.boosting.rates import read_rates
 from jaxboost.boosting.round import State
 from jaxboost.boosting.scoring import (
+    Scoring,
     bind_evals,
     bind_training,
     check_first_round,
@@ -32,25 +34,22 @@ from jaxboost.boosting.scoring import (
     choose_start,
     read_stopping,
 )
+from jaxboost.boosting.sharding import identify_shards, shard_fit
 from jaxboost.config import LEAF_CHOICES, Params
 from jaxboost.data.bins import Bins
 from jaxboost.data.dataset import Data
 from jaxboost.data.padding import pad_rows
 from jaxboost.data.schema import Schema
-from jaxboost.kernels import choose_kernels
-from jaxboost.kernels.interface import Kernels
+from jaxboost.data.shards import in_input_order, put_own, shard_rows
 from jaxboost.losses.loss import Loss
 from jaxboost.model.model import Model
 from jaxboost.model.spec import Spec
-from jaxboost.native import thread_count
+from jaxboost.placement import Placement
 from jaxboost.pytrees import as_real, is_traced, real_dtype, static
 from jaxboost.steps import safeguards
 from jaxboost.steps.inspection import moved_by
-from jaxboost.steps.learning import read_loss_params, start_learning
+from jaxboost.steps.learning import Learned, read_loss_params, start_learning
 from jaxboost.steps.noise import row_identities
-from jaxboost.steps.objective import Objective
-from jaxboost.tree.approx import APPROX_FINE_BINS
-from jaxboost.tree.binning import make_bins
 from jaxboost.tree.constraints import read_constraints
 
 MAX_OUTPUTS = 10_000
@@ -65,6 +64,7 @@ class Setup:
         rates: `(rounds, outputs)`.
         shift: `(outputs,)`, what centring the targets has taken from the scores.
         labels: Each evaluation set's name, and the names of its columns of `Outcome.values`.
+        place: On a mesh, each input row's position.
     """
 
     problem: Problem
@@ -72,8 +72,15 @@ class Setup:
     rates: Any
     intercept: Any
     shift: Any
+    place: Any
     spec: Spec = static()
     labels: tuple[tuple[str, tuple[str, ...]], ...] = static()
+    placement: Placement = static()
+
+    def in_order(self, values: Float[Array, "... m"]) -> Float[Array, "... n"]:
+        """Values that the loop holds for each training row, in input order. Padding may follow."""
+        mesh = self.placement.mesh
+        return values if mesh is None else in_input_order(values, self.place, mesh)
 
 
 def set_up(
@@ -82,47 +89,64 @@ def set_up(
     """With the `fixed` splits of a model, X is read in its columns and is not binned."""
     make_room_to_compile()
     check_combination(loss, data, evals, params)
-    n_outputs, earlier = count_outputs(loss, data), params.init_model
-    data, k = _weigh_positives(data, params.scale_pos_weight), n_outputs or 1
-    if earlier is not None:
-        check_init_model(earlier, data, n_outputs, params)
-    first_round: Any = np.int32(0 if earlier is None else earlier.best_iteration + 1)
-    rates = read_rates(params.learning_rate, int(first_round), params.n_estimators, k)
-    own = first_loss_params(params, fixed)
-    scoring = choose_scoring(loss, data, n_outputs, bool(evals), params, read_loss_params(own))
-    objective = bind_training(scoring, data)
+    placement, earlier = place_fit(data, evals, params), params.init_model
+    with placement.active():
+        data, evals = jax.tree.map(lambda rows: whole_rows(rows, placement), (data, evals))
+        n_outputs, data = count_outputs(loss, data), _weigh_positives(data, params.scale_pos_weight)
+        if earlier is not None:
+            check_init_model(earlier, data, n_outputs, params)
+        first_round = 0 if earlier is None else int(earlier.best_iteration) + 1
+        rates = read_rates(params.learning_rate, first_round, params.n_estimators, n_outputs or 1)
+        own = read_loss_params(first_loss_params(params, fixed))
+        scoring = choose_scoring(loss, data, n_outputs, bool(evals), params, own)
+        known = earlier or fixed
+        schema = data.features[1] if known is None else known.spec.schema
 
-    known = earlier or fixed
-    schema = data.features[1] if known is None else known.spec.schema
+        problem = _pose(scoring, data, schema, np.int32(first_round), params, fixed, placement)
+        state, added, intercept = _start(problem, scoring, data, params)
+        features, scorers, scores = bind_evals(
+            scoring, evals, data, schema, problem.columns, added, placement
+        )
+        problem = replace(problem, eval_features=features, scorers=scorers)
+        state = state._replace(eval_scores=scores)
+        problem, state, place = _place(problem, state, data, evals, params, placement)
+
+    names = ("loss", *(metric.label for metric in scoring.metrics))
+    labels, shift = tuple((name, names) for name in evals), as_real(scoring.shift.scores)
+    spec = _describe(problem, scoring, data, schema, params)
+    return Setup(problem, state, rates, intercept, shift, place, spec, labels, placement)
+
+
+def _pose(
+    scoring: Scoring,
+    data: Data,
+    schema: Schema,
+    first_round: Any,
+    params: Params,
+    fixed: Model | None,
+    placement: Placement,
+) -> Problem:
+    """The problem of the training rows, with no evaluation set yet."""
+    objective, k = bind_training(scoring, data), scoring.n_outputs or 1
     constraints = read_constraints(
         params.monotone_constraints, params.interaction_constraints, schema, k
     )
     if fixed is not None:
-        constraints = check_fixed_model(fixed, n_outputs, constraints)
-    kernels, bins, columns, design = choose_kernels(params.kernels, params.n_jobs), None, None, None
+        constraints = check_fixed_model(fixed, scoring.n_outputs, constraints)
+    kernels, bins, columns, design = kernels_for(params, placement), None, None, None
     if params.booster == "gblinear":
         columns, design = _standardise(data, schema, params)
     elif fixed is None:
-        bins = _bins(data, schema, params, kernels)
-        objective = _identify_rows(objective, bins, data)
-
-    objective, margin = jax.device_put((objective, scoring.margins(data)))
-    added, intercept = choose_start(scoring, objective, margin, data, params)
-    scores = moved_by(margin, added)
-    jitter = check_first_round(objective, scores, data, params)
-    features, scorers, eval_scores = bind_evals(scoring, evals, data, schema, columns, added)
-    update, learned = start_learning(params.optimizer, objective, scores)
-    descent = None
-    if columns is not None:
-        descent, intercept = _start_linear(columns, earlier, intercept)
-
-    problem = Problem(
+        bins = training_bins(data, schema, params, kernels, placement)
+        if objective.coupled:
+            objective = replace(objective, identity=_identify_rows(bins, data, kernels, placement))
+    return Problem(
         bins=bins,
         objective=objective,
         group=None if data.group is None else pad_rows(data.group, data.padded_rows),
         constraints=constraints,
-        eval_features=features,
-        scorers=scorers,
+        eval_features=(),
+        scorers=(),
         stopping=read_stopping(scoring.metrics, params),
         first_round=first_round,
         params=params,
@@ -130,36 +154,66 @@ def set_up(
         n_outputs=k,
         columns=columns,
         design=design,
-        update=update,
     )
-    guards, best = safeguards.unmeasured(k, real_dtype()), Best(as_real(np.inf), first_round - 1)
-    peak = as_real(np.zeros(k))
-    state = State(first_round, scores, eval_scores, guards, peak, jitter, best, learned, descent)
-    offset, needs_margin = tuple(scoring.shift.offset.tolist()), data.base_margin is not None
-    choices = tuple((name, getattr(params, name)) for name in LEAF_CHOICES)
-    spec = Spec(
+
+
+def _start(
+    problem: Problem, scoring: Scoring, data: Data, params: Params
+) -> tuple[State, Float[Array, " k"], Float[Array, " k"]]:
+    """The first state of the training rows, what it adds to their margins, and the intercept."""
+    objective, margin = jax.device_put((problem.objective, scoring.margins(data)))
+    added, intercept = choose_start(scoring, objective, margin, data, params)
+    scores, descent = moved_by(margin, added), None
+    jitter = check_first_round(objective, scores, data, params)
+    if problem.columns is not None:
+        descent, intercept = _start_linear(problem.columns, params.init_model, intercept)
+    first, k = problem.first_round, problem.n_outputs
+    guards, best = safeguards.unmeasured(k, real_dtype()), Best(as_real(np.inf), first - 1)
+    peak, learned = as_real(np.zeros(k)), Learned(None, None)
+    return State(first, scores, (), guards, peak, jitter, best, learned, descent), added, intercept
+
+
+def _place(
+    problem: Problem,
+    state: State,
+    data: Data,
+    evals: dict[str, Data],
+    params: Params,
+    placement: Placement,
+) -> tuple[Problem, State, Any]:
+    """Both where they will run, and `Setup.place`. The optimiser is traced on the final shapes."""
+    put, place, mesh, own = placement.put, None, placement.mesh, problem.objective.params
+    if mesh is None:
+        problem, state = put((problem, state))
+    else:
+        put, place = partial(put_own, mesh), shard_rows(data, mesh).place
+        problem, state = shard_fit(problem, state, data, list(evals.values()), mesh)
+    objective = replace(problem.objective, params=jax.device_put(own))
+    update, learned = put(start_learning(params.optimizer, objective, state.scores))
+    return replace(problem, update=update), state._replace(learned=learned), put(place)
+
+
+def _describe(
+    problem: Problem, scoring: Scoring, data: Data, schema: Schema, params: Params
+) -> Spec:
+    return Spec(
         schema,
-        loss.link,
-        n_outputs,
-        offset,
-        needs_margin,
+        scoring.loss.link,
+        scoring.n_outputs,
+        tuple(scoring.shift.offset.tolist()),
+        data.base_margin is not None,
         problem.trees_per_round,
         params.n_jobs,
-        choices,
+        tuple((name, getattr(params, name)) for name in LEAF_CHOICES),
     )
-    labels = tuple(
-        (name, ("loss", *(metric.label for metric in scoring.metrics))) for name in evals
-    )
-    shift = as_real(scoring.shift.scores)
-    return Setup(*jax.device_put((problem, state)), rates, intercept, shift, spec, labels)
 
 
-def _identify_rows(objective: Objective, bins: Bins, data: Data) -> Objective:
-    if not objective.coupled:
-        return objective
-    y = np.zeros(len(data)) if data.y is None else data.y
-    y = pad_rows(as_real(y).reshape(len(data), -1), data.padded_rows)
-    return replace(objective, identity=row_identities(bins, y))
+def _identify_rows(bins: Bins, data: Data, kernels: Any, placement: Placement) -> Any:
+    y = as_real(np.zeros(len(data)) if data.y is None else data.y).reshape(len(data), -1)
+    if placement.mesh is None:
+        return row_identities(bins, pad_rows(y, data.padded_rows))
+    identity = identify_shards(kernels, bins, y, shard_rows(data, placement.mesh))
+    return pad_rows(identity, data.padded_rows)
 
 
 def _standardise(data: Data, schema: Schema, params: Params) -> tuple[Columns, Design]:
@@ -217,21 +271,3 @@ def _weigh_positives(data: Data, factor: Any) -> Data:
         1 + (factor - 1) * (data.y == 1)
     )
     return weighted
-
-
-def _bins(data: Data, schema: Schema, params: Params, kernels: Kernels) -> Bins:
-    max_bin = {
-        "hist": params.max_bin,
-        "approx": max(params.max_bin, APPROX_FINE_BINS),
-        "exact": None,
-    }[params.tree_method]
-    key = max_bin, type(kernels), schema, data.padded_rows
-    if key in data.bins:
-        return data.bins[key]
-    X = data.features[0] if params.init_model is None else data.aligned(schema)
-    arguments = X, schema, max_bin, kernels, thread_count(params.n_jobs), data.padded_rows
-    if is_traced(X):
-        return make_bins(*arguments)
-    with jax.ensure_compile_time_eval():  # so that what is kept belongs to no transformation
-        data.bins[key] = make_bins(*arguments)
-    return data.bins[key]

@@ -29,7 +29,9 @@ def margins(data: Data, shift: Shift, init_model: Model | None, size: int) -> Fl
     """The given part of the raw scores: the margin, and an earlier model. `data` is unshifted."""
     k = len(shift.scores)
     if init_model is not None:
-        scores = init_model.predict_raw(data).reshape(len(data), k) - shift.scores
+        scores = data.map_rows(init_model.predict_raw)
+        scores = (scores if is_traced(scores) else np.asarray(scores)).reshape(len(data), k)
+        scores = scores - shift.scores
     elif data.base_margin is not None:
         scores = margin_rows(data.base_margin, k).T - shift.margin
     else:

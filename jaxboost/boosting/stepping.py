@@ -18,7 +18,7 @@ from jaxboost.config import Params
 from jaxboost.kernels.forest import unstack
 from jaxboost.losses import Loss, as_loss
 from jaxboost.model.model import Model
-from jaxboost.pytrees import as_real, static
+from jaxboost.pytrees import as_real, is_traced, static
 from jaxboost.steps.binding import rebind
 
 
@@ -48,15 +48,19 @@ class Training:
     @property
     def scores(self) -> Any:
         """The training rows' raw scores: `(n,)`, or `(n, outputs)`."""
-        scores = self.state.scores[:, : self.n_rows].T + self.setup.shift
-        return scores if self.setup.spec.n_outputs else scores[:, 0]
+        setup = self.setup
+        with setup.placement.active():
+            scores = setup.in_order(self.state.scores)[:, : self.n_rows].T + setup.shift
+            return scores if setup.spec.n_outputs else scores[:, 0]
 
     def model(self, rounds: Outcome | Sequence[Outcome]) -> Model:
         """The model from every round that `step` gave: in a list, or stacked by `lax.scan`."""
         if not isinstance(rounds, Outcome):
             if not len(rounds):
                 raise ValueError("A model needs at least one round from jb.step.")
-            rounds = jax.tree.map(lambda *parts: jnp.stack(parts), *rounds)
+            stack = jnp.stack if is_traced(rounds) else np.stack
+            rounds = jax.tree.map(lambda *parts: stack(parts), *rounds)
+        rounds = rounds if is_traced(rounds) else jax.device_get(rounds)
         outcome = rounds._replace(trees=unstack(rounds.trees))
         record = Record(self.setup, self.origin.params, [outcome])
         return record.model(record.first_round + len(outcome.values))
@@ -82,6 +86,11 @@ def step(
             name the extras that that one named. Evaluation sets keep the first.
         learning_rate: The rate for this round. Past `n_estimators`, the last one holds by default.
     """
+    with training.setup.placement.active():
+        return _step(training, loss, learning_rate)
+
+
+def _step(training: Training, loss: Any, learning_rate: Any) -> tuple[Training, Outcome]:
     setup, state, problem = training.setup, training.state, training.setup.problem
     if loss is not None:
         if training.origin.centred:

@@ -24,6 +24,10 @@ _RESERVED = {
 }
 
 
+class Kept(dict[Any, Any]):
+    """What was worked out for earlier fits. JAX takes it for a leaf, so its keys need not sort."""
+
+
 class Data:
     """A table and its per-row arrays, matched by position. It keeps its bins between fits.
 
@@ -57,7 +61,7 @@ class Data:
         self.extras = _read_extras(extras, n)
         self.group_ids, self.group = (None, None) if group is None else _read_group(group, n)
         self.padded_rows = padded_size(n)  # folds raise it, to share one compiled program
-        self.bins: dict[Any, Any] = {}
+        self.bins, self.shards = Kept(), Kept()
 
     @cached_property
     def features(self) -> tuple[Any, Schema]:

@@ -115,7 +115,7 @@ def rebind(objective: Objective, loss: Loss, n_outputs: int | None) -> Objective
     batches = [
         _trace_batch(
             loss, extras, n_outputs, objective.params, b.inputs, b.rows, objective.whole_size
-        )
+        )._replace(real=b.real)
         for b in objective.batches
     ]
     return replace(objective, batches=tuple(batches))
@@ -136,7 +136,7 @@ def _trace_batch(
     n_rows: int | None,
 ) -> Batch:
     drop = int(loss.scope != "all")
-    pred_rows = () if loss.scope == "row" else (n_rows,) if loss.scope == "all" else rows.shape[1:]
+    pred_rows = () if loss.scope == "row" else (n_rows,) if loss.scope == "all" else rows.shape[-1:]
     pred = jax.ShapeDtypeStruct((n_outputs or 1, *pred_rows), real_dtype())
     special = ["weight"] * ("weight" in inputs) + ["params"] * (params is not None)
 

@@ -1,12 +1,15 @@
 """Finding losses that would give a wrong or broken model, and saying why."""
 
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxboost.data.dataset import Data
+from jaxboost.devices import stays_in_jax
 from jaxboost.kernels.cpu.programs import kept
 from jaxboost.pytrees import is_traced
 from jaxboost.steps import targets
@@ -18,8 +21,11 @@ _ENDLESS_SCORE = 1e22
 _ENDLESS_FALL = 1e15
 
 
-def _by_row(objective: Objective, scores: Array, data: Data) -> tuple[np.ndarray, np.ndarray]:
-    terms, g = jax.device_get(inspect(objective, scores))
+def _by_row(
+    objective: Objective, scores: Array, data: Data, in_order: Callable[..., Any] = np.asarray
+) -> tuple[np.ndarray, np.ndarray]:
+    terms, g = inspect(objective, scores)
+    terms, g = jax.device_get((terms if objective.coupled else in_order(terms), in_order(g)))
     return np.broadcast_to(terms[: len(data)], len(data)), g[:, : len(data)]
 
 
@@ -90,11 +96,15 @@ def _has_curvature(objective: Objective, scores: Array) -> Array:
     return (derivatives(objective, scores)[1] > 0).any()
 
 
-def check_progress(objective: Objective, scores: Array, data: Data, n_rounds: int) -> None:
-    """Refuse to return a model that has left the loss's domain."""
-    if np.isfinite(inspect(objective, scores)[0]).all():
+def check_progress(
+    objective: Objective, scores: Array, data: Data, n_rounds: int, in_order: Callable[..., Any]
+) -> None:
+    """Refuse to return a model that has left the loss's domain. See `Setup.in_order`."""
+    terms = inspect(objective, scores)[0]
+    if (jax.numpy if stays_in_jax(terms) else np).isfinite(terms).all():
         return
-    (terms, g), raw = _by_row(objective, scores, data), np.asarray(scores)[:, : len(data)]
+    terms, g = _by_row(objective, scores, data, in_order)
+    raw = np.asarray(in_order(scores))[:, : len(data)]
     pulling = np.isfinite(g).all(axis=0) & (g != 0).any(axis=0)
     broken = np.isinf(terms) | (np.isnan(terms) & pulling) | objective.coupled
     broken |= ~np.isfinite(raw).all(axis=0)

@@ -38,11 +38,15 @@ def row_identities(bins: Bins, y: Float[Array, "n m"]) -> UInt32[Array, " n"]:
     return lax.scan(add, identity, cells.by_feature)[0]
 
 
+def by_position(n_rows: int) -> UInt32[Array, " n"]:
+    return _scramble(jnp.arange(n_rows))
+
+
 def noise(
     identity: UInt32[Array, " n"] | None, seed: Any, like: Float[Array, "k n"]
 ) -> Float[Array, "k n"]:
     """Uniform between -1 and 1. Without identities, rows are told apart by position."""
-    rows = _scramble(jnp.arange(like.shape[1])) if identity is None else identity
+    rows = by_position(like.shape[1]) if identity is None else identity
     bits = _scramble(
         rows + _scramble(_scramble(seed) + jnp.arange(len(like), dtype=jnp.uint32))[:, None]
     )

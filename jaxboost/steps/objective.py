@@ -24,13 +24,16 @@ class Batch(NamedTuple):
         fn: `fn(pred, inputs, params)` for one call, with `pred` as `(outputs, ...)`.
         curvature: The function whose Hessian is used, or None if JAX has none for it.
         inputs: `y` and what else the loss names, with a leading axis of calls.
-        rows: For groups, the row in each place.
+        rows: For groups, the row in each place. On a mesh these are `(shards, calls, places)`,
+            counted within the shard; and the whole set has its rows' positions here.
+        real: For groups on a mesh, which calls count. The others only fill up their shard.
     """
 
     fn: Traced
     curvature: Traced | None
     inputs: dict[str, Any]
     rows: Any = None
+    real: Any = None
 
 
 @register_dataclass
@@ -65,7 +68,7 @@ class Objective:
         (batch,), rows = self.batches, self.sample[::stride]
         batch = batch._replace(inputs=jax.tree.map(lambda a: a[rows], batch.inputs))
         few = replace(self, batches=(batch,), weight=self.weight[rows], sample=None)
-        return few, *(a[:, rows] for a in arrays)
+        return replace(few, identity=None), *(a[:, rows] for a in arrays)
 
     def _sampled_groups(self) -> "Objective":
         mask, rows = self.sample_inputs["mask"], self.sample
@@ -91,7 +94,10 @@ class Objective:
     def _terms(self, batch: Batch, scores: Array, curvature: bool) -> Array:
         fn: Any = batch.curvature if curvature else batch.fn
         if self.scope == "all":
-            return fn(scores[:, : self.whole_size], batch.inputs, self.params)[None]
+            rows = slice(self.whole_size) if batch.rows is None else batch.rows
+            return fn(scores[:, rows], batch.inputs, self.params)[None]
+        if batch.real is not None:
+            return _total_on_shards(fn, batch, scores, self.params)
         if self.scope == "row":
             pred = off_zero(scores)
         else:
@@ -103,6 +109,8 @@ class Objective:
     def mean(self, scores: Float[Array, "k n"]) -> Float[Array, ""]:
         """The value that is reported."""
         terms = self.terms(scores)
+        if self.batches[0].real is not None:
+            return terms.sum() / sum(batch.real.sum() for batch in self.batches)
         return terms.mean() if self.coupled else terms.sum() / self.weight.sum()
 
     def evaluate(
@@ -116,6 +124,16 @@ class Objective:
 
         gradient, terms = jax.grad(total, has_aux=True)(scores)
         return terms.sum(keepdims=True) if self.coupled else terms, gradient
+
+
+def _total_on_shards(fn: Traced, batch: Batch, scores: Array, params: Any) -> Float[Array, " 1"]:
+    """The groups' total. Each shard reads only its own scores, so that none has to be sent."""
+    by_shard = scores.reshape(len(scores), len(batch.rows), -1)
+    pred = jax.vmap(lambda own, rows: own[:, rows], (1, 0), 1)(by_shard, batch.rows)
+    pred = pred.reshape(len(scores), len(batch.real), -1)
+    pred = jnp.where(batch.inputs["mask"] & batch.real[:, None], pred, lax.stop_gradient(pred))
+    values = jax.vmap(fn, (1, 0, None))(pred, batch.inputs, params)
+    return jnp.where(batch.real, values, 0).sum(keepdims=True)
 
 
 def off_zero(scores: Array) -> Array:

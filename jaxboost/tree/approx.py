@@ -14,13 +14,20 @@ from jaxboost.kernels.xla.lookup import bisect, owners
 APPROX_FINE_BINS = 16_384  # each tree's quantiles are drawn from this many fixed ones
 
 
+def coarse_width(fine: Bins, max_bin: int) -> int:
+    return min(fine.widest, max(max_bin, 32 * fine.level_words))
+
+
 def propose_bins(fine: Bins, h: Float[Array, " n"], max_bin: int, kernels: Kernels) -> Bins:
     """Merge each numeric feature's bins into at most `max_bin` of about equal curvature."""
     layout, first = fine.layout, fine.layout.start[:-1]
     feature = owners(layout.start, fine.n_bins)
-    merged = _merge(fine, feature, _weigh_bins(fine, feature, h, kernels) / h.sum(), max_bin)
+    mass = _weigh_bins(fine, feature, h, kernels)
+    merged = _merge(
+        fine, feature, mass / mass.sum(where=jnp.arange(len(mass)) < layout.start[1]), max_bin
+    )
 
-    widest = min(fine.widest, max(max_bin, 32 * fine.level_words))
+    widest = coarse_width(fine, max_bin)
     coarse = jnp.arange(min(fine.n_bins, widest * fine.n_features), dtype=jnp.int32)
     last = bisect(lambda i: merged[i] <= coarse, 0 * coarse, layout.start[-1] + 0 * coarse) - 1
     start = jnp.append(merged[first], merged[-1] + 1)
@@ -44,17 +51,21 @@ def _weigh_bins(
     bins: Bins, feature: Int[Array, " bins"], h: Float[Array, " n"], kernels: Kernels
 ) -> Float[Array, " bins"]:
     cells, first = bins.cells, bins.layout.start[:-1]
+
+    def weigh(owner: Array, values: Array, size: int) -> Array:  # over all shards, if there are any
+        return kernels.leaf_sums(owner.astype(jnp.int32), (values[None],), size)[0][:, 0]
+
     if bins.sparse:
         rows = owners(cells.row_start, len(cells.entries))
         stored = jnp.where(jnp.arange(len(rows)) < cells.row_start[-1], h[rows], 0)
-        mass = jax.ops.segment_sum(stored, cells.entries, bins.n_bins)
-        absent = h.sum() - jax.ops.segment_sum(mass, feature, len(first))
+        mass, total = (
+            weigh(cells.entries, stored, bins.n_bins),
+            weigh(0 * cells.row_start[1:], h, 1),
+        )
+        absent = total - jax.ops.segment_sum(mass, feature, len(first))
         return mass.at[first + bins.layout.absent].add(absent)
 
-    def weigh_feature(column: Array) -> Array:
-        return kernels.leaf_sums(column.astype(jnp.int32), (h[None],), bins.widest)[0][:, 0]
-
-    by_feature = jax.lax.map(weigh_feature, cells.by_feature)
+    by_feature = jax.lax.map(lambda column: weigh(column, h, bins.widest), cells.by_feature)
     return by_feature[feature, jnp.arange(bins.n_bins) - first[feature]]
 
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 from scipy import sparse
 
 from jaxboost.data.bins import Bins, Layout
@@ -33,7 +32,7 @@ def make_bins(
 
     `size` is the number of rows with padding.
     """
-    matrix = as_matrix(lax.stop_gradient(X) if is_traced(X) else X, schema)
+    matrix = as_matrix(X, schema)
     layout, widest = fit_layout(sketch(X, schema, max_bin, threads), max_bin or X.shape[0] + 1)
     binner = XlaKernels() if stays_in_jax(X) and isinstance(kernels, CpuKernels) else kernels
     cells = binner.assign_bins(matrix, layout, size or padded_size(X.shape[0]), cell_type(widest))
@@ -46,7 +45,7 @@ def sketch(X: Any, schema: Schema, max_bin: int | None, threads: int) -> Layout:
     """Find the edges where X lies."""
     values, _, _, absent = as_matrix(X, schema)
     if stays_in_jax(X):
-        return find_layout_on_device(lax.stop_gradient(values), max_bin, absent)
+        return find_layout_on_device(values, max_bin, absent)
     values = X if sparse.issparse(X) else values
     return find_layout(values, schema.n_levels, max_bin, float(absent), threads)
 

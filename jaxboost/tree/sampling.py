@@ -22,9 +22,9 @@ def sample_rows(
     group: Int[Array, " n"] | None,
 ) -> Float[Array, " n"]:
     """What to multiply each row's derivatives by: zero if it is left out."""
-    draw = jax.random.uniform(key, present.shape, jnp.float32)
+    draw = _uniform(key, jnp.arange(len(present)) if group is None else group)
     if params.sampling_method == "uniform":
-        return ((draw if group is None else draw[group]) < params.subsample).astype(g.dtype)
+        return (draw < params.subsample).astype(g.dtype)
     size, n = jnp.abs(g), present.sum()
     size = ratio(size, size.sum(axis=1, keepdims=True) / n).mean(axis=0) + _EVEN_SHARE * present
 
@@ -36,6 +36,12 @@ def sample_rows(
     chance = size * lax.fori_loop(0, _THRESHOLD_PASSES, rescale, jnp.zeros((), g.dtype))
     chance = jnp.minimum(chance, 1)
     return jnp.where(draw < chance, ratio(1.0, chance), 0)
+
+
+def _uniform(key: Array, ids: Int[Array, " n"]) -> Float[Array, " n"]:
+    """A number from 0 to 1 for each id, which does not depend on where or how often it occurs."""
+    words = jax.random.key_data(jax.vmap(jax.random.fold_in, (None, 0))(key, ids))
+    return ((words[:, 0] ^ words[:, 1]) >> 9).astype(jnp.float32) / 2**23
 
 
 def sample_features(key: Array, fraction: Any, among: Bool[Array, " f"]) -> Bool[Array, " f"]:

@@ -1,0 +1,233 @@
+"""The programs that `test_mesh.py` starts, as simulated devices must be asked for before JAX runs.
+
+    python -m tests.mesh_runs devices RESULTS [CHECK ...]
+    python -m tests.mesh_runs 0|1 RESULTS PORT [CHECK ...]
+
+Each check's result, or its traceback, is pickled to RESULTS.
+"""
+
+import pickle
+import re
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+
+import jaxboost as jb
+from jaxboost.boosting import loop
+from jaxboost.data import pooled_edges
+from jaxboost.data.edges import find_layout
+from jaxboost.data.pooling import Pooled
+from jaxboost.data.schema import Schema
+from tests.mesh_cases import FITS, SMALL, N, Where, numbers
+from tests.test_device_edges import awkward_columns
+
+PLAIN = SMALL | {"step": "newton"}
+
+
+def sharded(array, mesh):
+    return jax.device_put(array.astype(np.float32), NamedSharding(mesh, PartitionSpec("a")))
+
+
+def compiled_chunk(training):
+    problem, state, count = training.setup.problem, training.state, np.int32(2)
+    rates = np.zeros((loop._CHUNK_ROUNDS, problem.n_outputs), np.float32)
+    return loop._run_chunk.lower(problem, state, rates, count).compile(), (
+        problem,
+        state,
+        rates,
+        count,
+    )
+
+
+def most_sent(program):
+    """The size of the largest array that passes between devices, and the operations that pass any."""
+    pattern = r"= (.*?) (all-\w+|all-to-all|collective-\w+|reduce-scatter)(?:-start)?\("
+    found = re.findall(pattern, program.as_text())
+    sizes = [s for types, _ in found for s in re.findall(r"\[([\d,]+)\]", types)]
+    return max(np.prod(list(map(int, s.split(",")))) for s in sizes), {name for _, name in found}
+
+
+def second_device(where):
+    _, X, y = numbers(N, 0)
+    first, second = jax.devices()
+    data = jb.Data(X, y)
+    options = PLAIN | {"evals": {"v": (jnp.asarray(X), y)}}
+    expected = jb.fit("squared", data, **options)
+    assert_array_equal(
+        jb.fit("squared", data, device=second, **options).predict(X), expected.predict(X)
+    )
+
+    there = jax.device_put(X.astype(np.float32), second)
+    with jax.default_device(second):
+        by_default = jb.init("squared", data, **options)
+    named, following = (
+        jb.init("squared", data, device="cpu:1", **options),
+        jb.init("squared", there, y, **options),
+    )
+    for training in by_default, named, following:
+        arrays = jax.tree.leaves((training.setup.problem, training.state))
+        assert {array.device for array in arrays} == {second}
+    program, arguments = compiled_chunk(named)
+    arguments = jax.device_put(arguments, second)
+    with jax.transfer_guard("disallow"):
+        assert program(*arguments)[0].scores.block_until_ready().device == second
+    assert expected.predict(there).device == second
+    assert expected.apply(there, device="cpu").device == first
+    assert_array_equal(
+        jb.Regressor(device=second, **PLAIN).fit(X, y).predict(X),
+        jb.fit("squared", X, y, **PLAIN).predict(X),
+    )
+
+
+def sharded_input(where):
+    """Enough rows for the safeguards to take a sample, under a mesh that JAX applies to all."""
+    mesh, (_, X, y) = where.options["mesh"], numbers(100_000, 5)
+    X, options = X.astype(np.float32), SMALL | {"subsample": 0.5}
+    expected = jb.fit("huber", X, y, evals={"v": (X[:N], y[:N])}, **options)
+    on_mesh = sharded(X, mesh)
+    options["evals"] = {"v": (sharded(X[:N], mesh), y[:N])}
+    with jax.set_mesh(mesh):
+        before = loop._run_chunk._cache_size()
+        model = jb.fit("huber", on_mesh, sharded(y, mesh), **options)
+        assert loop._run_chunk._cache_size() == before + 1
+        predictions = model.predict(on_mesh)
+    assert predictions.sharding.is_equivalent_to(on_mesh.sharding, 1)
+    assert_allclose(predictions, expected.predict(X), atol=1e-4)
+    assert_allclose(model.history["v"]["loss"], expected.history["v"]["loss"], rtol=1e-4)
+
+    size, operations = most_sent(compiled_chunk(jb.init("huber", on_mesh, y, **options))[0])
+    assert operations == {"all-reduce"}
+    assert size < len(X) // 2
+
+
+def groups_stay_on_their_shards(where):
+    _, X, y = numbers(100_000, 6)
+    options = PLAIN | where.options | {"group": np.arange(len(y)) % 20_011, "base_score": 0.0}
+    size, operations = most_sent(compiled_chunk(jb.init("listwise", X, y > 0, **options))[0])
+    assert operations == {"all-reduce"}
+    assert size < len(X) // 2
+
+
+def jit_and_grad(where):
+    mesh, (_, X, y) = where.options["mesh"], numbers(N, 7)
+
+    def error(scale, X, y, **options):
+        model = jb.fit("squared", X, scale * y, reg_lambda=20 * scale, **PLAIN, **options)
+        return jnp.mean((model.predict(X) - y) ** 2)
+
+    run = jax.jit(jax.value_and_grad(error), static_argnames="mesh")
+    on_mesh = sharded(X, mesh), sharded(y, mesh)
+    low, high = (error(scale, X.astype(np.float32), y) for scale in (0.499, 0.501))
+    assert_allclose(
+        run(0.5, *on_mesh, mesh=mesh), ((low + high) / 2, (high - low) / 0.002), rtol=5e-3
+    )
+    with pytest.raises(ValueError, match="Pass mesh="):
+        run(0.5, *on_mesh)
+
+
+def wrappers(where):
+    """These share one compiled loop, but for `refit`."""
+    _, X, y = numbers(N, 8)
+    options = PLAIN | {"cv": 2}
+    assert_allclose(
+        jb.cv("squared", X, y, **options, **where.options).predictions,
+        jb.cv("squared", X, y, **options).predictions,
+        atol=1e-4,
+    )
+    model = jb.fit("squared", X, y, **PLAIN)
+    again = jb.refit(model, "squared", (X, 2 * y), **where.options)
+    assert_allclose(again.predict(X), 2 * model.predict(X), atol=1e-4)
+    training, rounds = jb.init("squared", X, y, **PLAIN, **where.options), []
+    for _ in range(model.n_rounds):
+        training, outcome = jb.step(training)
+        rounds.append(outcome)
+    assert_allclose(training.scores, model.predict(X), atol=1e-4)
+    assert_allclose(training.model(rounds).predict(X), model.predict(X), atol=1e-4)
+
+
+def pooled_bins(where):
+    """A sampled table on the host and on devices, and a sparse one, in several batches."""
+    X, schema = awkward_columns(140_000), Schema(11)
+    rows = slice(100_000) if where.process == 0 else slice(100_000, None)
+    own = Mesh(np.array(jax.local_devices()), ("a",))
+    few = sparse.csr_array(np.where(np.abs(X) > 1, X, 0))
+    pooled_edges._BATCH_CELLS = 1 << 19
+    for whole, part in (X, X[rows]), (X, sharded(X[rows], own)), (few, few[rows]):
+        data = Pooled(jb.Data(part), schema, where.options["mesh"])
+        found = pooled_edges.find_pooled_layout(data, 16, 1)
+        for ours, theirs in zip(
+            found, find_layout(whole, schema.n_levels, 16, 0.0, 1), strict=True
+        ):
+            assert_array_equal(ours, theirs)
+
+
+def disagreements(where):
+    """Every process raises, so none hangs."""
+    (_, X, y), second = numbers(20, 0), where.process == 1
+
+    def refused(message, X=X, y=y, kind=ValueError, **options):
+        with pytest.raises(kind, match=message):
+            jb.fit("squared", X, y, **SMALL | where.options | options)
+
+    refused("group 'both' has rows in processes", group=["both"] + [str(second)] * 19)
+    refused("agree on the number of columns", X[:, : 2 + second])
+    refused("agree on the shape of weight", weight=np.ones(20) if second else None)
+    refused("agree on n_estimators", n_estimators=1 + second)
+    refused(
+        "'c' of X holds text or categories in one", pd.DataFrame({"c": ["a" if second else 1] * 20})
+    )
+    refused(
+        "weight is -1",
+        weight=np.full(20, 1 - 2 * second),
+        kind=ValueError if second else RuntimeError,
+    )
+    refused("Row 23", y=np.where(second & (np.arange(20) == 3), np.nan, y))
+    with pytest.raises(ValueError, match="Only fit and init"):
+        jb.cv("squared", X, y, **where.options)
+    with pytest.raises(TypeError, match=r"cannot run inside jax\.jit"):
+        jax.jit(lambda y: jb.fit("squared", X, y, **where.options))(y)
+
+
+ON_DEVICES = [second_device, sharded_input, groups_stay_on_their_shards, jit_and_grad, wrappers]
+IN_PROCESSES = [pooled_bins, disagreements]
+
+
+def main(role, path, *names):
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_disable_most_optimizations", True)
+    if role == "devices":
+        checks, where = ON_DEVICES, Where({"mesh": jax.make_mesh((2, 1), ("a", "b"))})
+    else:
+        address, *names = f"127.0.0.1:{names[0]}", *names[1:]
+        jax.distributed.initialize(
+            address,
+            2,
+            int(role),
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address,
+        )
+        devices = np.array(jax.devices())[[2, 0, 3, 1]]  # a process's devices need not be adjacent
+        checks, where = IN_PROCESSES, Where({"mesh": Mesh(devices, ("a",))}, int(role))
+    warnings.simplefilter("error")
+    results = {}
+    for check in (check for check in FITS + checks if not names or check.__name__ in names):
+        try:
+            results[check.__name__] = check(where)
+        except (Exception, pytest.fail.Exception):
+            results[check.__name__] = traceback.format_exc()
+        print(check.__name__, round(__import__("time").process_time(), 1), flush=True)
+    Path(path).write_bytes(pickle.dumps(results))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,108 @@
+"""Another device, two simulated devices and two processes give the model of one device."""
+
+import functools
+import pickle
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxboost as jb
+from tests import mesh_runs
+from tests.mesh_cases import FITS, Where, numbers
+
+_, X, Y = numbers(50, 0)
+
+
+def run(folder, roles, *arguments):
+    """Each role's results."""
+    children = [
+        subprocess.Popen(
+            [sys.executable, "-m", "tests.mesh_runs", role, folder / role, *arguments],
+            cwd=Path(__file__).parents[1],
+        )
+        for role in roles
+    ]
+    try:
+        assert [child.wait(timeout=1800) for child in children] == [0] * len(roles)
+    finally:
+        for child in children:
+            child.kill()
+    return [pickle.loads((folder / role).read_bytes()) for role in roles]
+
+
+@pytest.fixture(scope="module")
+def devices(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("devices"), ["devices"])
+
+
+@pytest.fixture(scope="module")
+def processes(tmp_path_factory):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    return run(tmp_path_factory.mktemp("processes"), ["0", "1"], str(port))
+
+
+@functools.cache
+def on_one_device(check):
+    return check(Where({}))
+
+
+def verify(check, runs):
+    results = [own[check.__name__] for own in runs]
+    for result in results:
+        assert not isinstance(result, str), result
+    for name, expected in on_one_device(check).items() if check in FITS else ():
+        assert_allclose(results[0][name], expected, rtol=1e-3, atol=1e-3, err_msg=name)
+        assert_array_equal(results[-1][name], results[0][name], err_msg=name)
+
+
+@pytest.mark.parametrize("check", FITS + mesh_runs.ON_DEVICES)
+def test_on_two_devices(check, devices):
+    verify(check, devices)
+
+
+@pytest.mark.parametrize("check", FITS + mesh_runs.IN_PROCESSES)
+def test_in_two_processes(check, processes):
+    verify(check, processes)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "cpu:99"}, "JAX has no device 'cpu:99'. It found"),
+        ({"device": "abacus"}, "JAX has no device 'abacus'"),
+        ({"device": 0}, "device must be a jax.Device or a name"),
+        ({"mesh": "all"}, "mesh must be None or a"),
+        ({"mesh": True, "device": "cpu"}, "Drop one of the two"),
+        ({"mesh": True, "kernels": "numba"}, "kernels='numba' trains on one device"),
+        ({"mesh": True, "booster": "gblinear"}, "booster='gblinear' trains on one device"),
+    ],
+)
+def test_what_cannot_be_placed_is_refused(options, message):
+    if options.get("mesh") is True:
+        options = options | {"mesh": jax.make_mesh((1,), ("a",))}
+    with pytest.raises(ValueError, match=message):
+        jb.fit("squared", X, Y, verbose=0, **options)
+
+
+def test_an_array_that_speaks_only_dlpack_is_read_in_place():
+    class Foreign:
+        def __init__(self, array):
+            self.array, self.shape = array, array.shape
+
+        def __dlpack__(self, **options):
+            return self.array.__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return self.array.__dlpack_device__()
+
+    data = jb.Data(Foreign(X), Foreign(Y))
+    assert np.shares_memory(data.features[0], X)
+    assert_array_equal(data.y, Y)
