@@ -30,6 +30,10 @@ def find_device(device: Any) -> Any:
         ) from None
 
 
+def name_device(device: Any) -> str:
+    return f"{device.platform}:{jax.local_devices(backend=device.platform).index(device)}"
+
+
 def default_device() -> Any:
     chosen = jax.config.jax_default_device
     return jax.local_devices()[0] if chosen is None else find_device(chosen)

@@ -3,6 +3,7 @@
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -22,7 +23,7 @@ class Placement:
     Attributes:
         device: The one device, or this process's first in the mesh.
         mesh: The devices that share the rows, along the one automatic axis `AXIS`.
-        given: The mesh as the user made it.
+        given: The mesh as the user made it, if the user's arrays are on it.
     """
 
     device: Any = None
@@ -31,7 +32,9 @@ class Placement:
 
     @property
     def platform(self) -> str:
-        return jax.default_backend() if self.device is None else self.device.platform
+        if self.device is None and jax.config.jax_default_device is None:
+            return jax.default_backend()
+        return (self.device or default_device()).platform
 
     @contextmanager
     def active(self) -> Generator[None]:
@@ -61,8 +64,12 @@ class Placement:
         return move(X, NamedSharding(self.mesh, spec))
 
     def put(self, tree: Any) -> Any:
-        """Arrays on the one device."""
-        if self.device is None or self.mesh is not None:
+        """Arrays on the one device, or whole on each device of one process's mesh."""
+        if self.mesh is not None:
+            return jax.tree.map(
+                partial(move, target=NamedSharding(self.mesh, PartitionSpec())), tree
+            )
+        if self.device is None:
             return jax.device_put(tree)
         # `jit` heeds a sharding, and ignores a bare device.
         return jax.device_put(tree, make_single_device_sharding(self.device), may_alias=True)
@@ -72,7 +79,7 @@ class Placement:
         if self.given is None:
             return tree
         whole = NamedSharding(self.given, PartitionSpec())
-        return jax.tree.map(lambda a: move(a, whole) if is_traced(a) else a, tree)
+        return jax.tree.map(lambda a: move(a, whole) if isinstance(a, jax.Array) else a, tree)
 
 
 def choose_placement(tables: Sequence[Any], device: Any = None, mesh: Any = None) -> Placement:
@@ -86,9 +93,10 @@ def choose_placement(tables: Sequence[Any], device: Any = None, mesh: Any = None
         elif X.committed or chosen is None:
             device = X.device
     if mesh is not None:
-        return _on_mesh(mesh)
+        return _on_mesh(mesh, tables)
     elsewhere = any(stays_in_jax(table) and not is_traced(table) for table in tables)
-    if device is None and chosen is None and not elsewhere:
+    follows_jit = isinstance(X, jax.Array) and is_traced(X)
+    if device is None and (follows_jit or (chosen is None and not elsewhere)):
         return Placement()
     device = default_device() if device is None else find_device(device)
     # Committing arrays to where they would be anyway would compile every program again.
@@ -96,9 +104,9 @@ def choose_placement(tables: Sequence[Any], device: Any = None, mesh: Any = None
     return Placement(None if usual else device)
 
 
-def _on_mesh(mesh: Mesh) -> Placement:
+def _on_mesh(mesh: Mesh, tables: Sequence[Any]) -> Placement:
     flat = Mesh(mesh.devices.ravel(), (AXIS,), axis_types=(AxisType.Auto,))
-    return Placement(flat.local_devices[0], flat, mesh)
+    return Placement(flat.local_devices[0], flat, None if mesh_of(tables) is None else mesh)
 
 
 def move(array: Any, target: NamedSharding) -> Any:
@@ -119,6 +127,18 @@ def mesh_of(tree: Any) -> Any:
 
 def sharding_of(array: Any) -> Any:
     return jax.typeof(array).sharding if is_traced(array) else array.sharding
+
+
+def row_axes(array: Any) -> Any:
+    """The mesh axes that its rows are sharded over, as far as that is known."""
+    return None if mesh_of(array) is None else (*sharding_of(array).spec, None)[0]
+
+
+def sharded_like(array: Any, tree: Any) -> Any:
+    """Sharded by rows alone, as `array` is, where JAX wants that said. For use inside `jit`."""
+    if (mesh := mesh_of(array)) is None or not mesh.explicit_axes:
+        return tree
+    return jax.sharding.reshard(tree, NamedSharding(mesh, PartitionSpec(row_axes(array))))
 
 
 def take_rows(X: Any, rows: Any) -> Any:

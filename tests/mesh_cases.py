@@ -3,6 +3,7 @@
 Every fit compiles for seconds, so each combines many features.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -18,15 +19,17 @@ SMALL = {"n_estimators": 4, "max_depth": 3, "learning_rate": 0.5, "verbose": 0}
 
 @dataclass
 class Where:
-    """The options of the fit, and which process this is, if there are two."""
+    """The options of the fit; and if there are two processes, this one and its way to shard X."""
 
     options: dict
     process: int | None = None
+    to_devices: Callable = np.asarray
 
-    def own(self, X, y, cut, **parts):
+    def own(self, X, y, cut, on_devices=False, **parts):
         """The first process has the rows before `cut`."""
         rows = {None: slice(None), 0: slice(cut), 1: slice(cut, None)}[self.process]
-        return jb.Data(X[rows], y[rows], **{name: part[rows] for name, part in parts.items()})
+        X = self.to_devices(X[rows]) if on_devices else X[rows]
+        return jb.Data(X, y[rows], **{name: part[rows] for name, part in parts.items()})
 
 
 def numbers(n, seed):
@@ -66,7 +69,11 @@ def sparse_vectors(where):
     _, X, y = numbers(N, 2)
     X, y = sparse.csr_array(X * (np.abs(X) > 0.5)), np.digitize(y, [-0.5, 0.5])
     data = where.own(X, y, 3)
-    options = SMALL | {"tree_method": "approx", "max_bin": 16, "evals": {"v": data}} | where.options
+    options = (
+        SMALL
+        | {"step": "newton", "tree_method": "approx", "max_bin": 16, "evals": {"v": data}}
+        | where.options
+    )
     first = jb.fit("softmax", data, **options)
     return summary(jb.fit("softmax", data, init_model=first, **options), X)
 
@@ -76,7 +83,7 @@ def groups(where):
     rng, X, y = numbers(N, 3)
     ids = np.concatenate([1 + 2 * rng.integers(0, 40, 500), 2 * rng.integers(0, 30, N - 500)])
     ids[700:] = 0
-    data = where.own(X.astype(np.float32), np.digitize(y, [0, 1]), 500, group=ids)
+    data = where.own(X.astype(np.float32), np.digitize(y, [0, 1]), 500, on_devices=True, group=ids)
     stop = None if where.process == 0 else lambda progress: progress.iteration == 3
     options = SMALL | {"n_estimators": 500, "subsample": 0.6, "callbacks": stop} | where.options
     return summary(jb.fit("listwise", data, evals={"v": data}, eval_metric="ndcg", **options), X)
@@ -91,7 +98,11 @@ def whole_set(where):
 
     _, X, y = numbers(N, 4)
     data = where.own(X.round(1), y + np.linspace(0, 2, N), 350, base_margin=X[:, 2])
-    options = SMALL | {"tree_method": "exact", "loss_params": {"slope": 0.0}} | where.options
+    options = (
+        SMALL
+        | {"step": "newton", "tree_method": "exact", "loss_params": {"slope": 0.0}}
+        | where.options
+    )
     model = jb.fit(jb.Loss(drifting, scope="all"), data, **options)
     return summary(model, jb.Data(X, base_margin=X[:, 2])) | model.loss_params
 

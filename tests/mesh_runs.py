@@ -11,6 +11,7 @@ import re
 import sys
 import traceback
 import warnings
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -21,6 +22,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from sklearn.base import clone
 
 import jaxboost as jb
 from jaxboost.boosting import loop
@@ -28,7 +30,7 @@ from jaxboost.data import pooled_edges
 from jaxboost.data.edges import find_layout
 from jaxboost.data.pooling import Pooled
 from jaxboost.data.schema import Schema
-from tests.mesh_cases import FITS, SMALL, N, Where, numbers
+from tests.mesh_cases import SMALL, N, Where, groups, numbers, sparse_vectors, table, whole_set
 from tests.test_device_edges import awkward_columns
 
 PLAIN = SMALL | {"step": "newton"}
@@ -50,7 +52,7 @@ def compiled_chunk(training):
 
 
 def most_sent(program):
-    """The size of the largest array that passes between devices, and the operations that pass any."""
+    """The size of the largest array that passes between devices, and the operations used."""
     pattern = r"= (.*?) (all-\w+|all-to-all|collective-\w+|reduce-scatter)(?:-start)?\("
     found = re.findall(pattern, program.as_text())
     sizes = [s for types, _ in found for s in re.findall(r"\[([\d,]+)\]", types)]
@@ -84,7 +86,7 @@ def second_device(where):
     assert expected.predict(there).device == second
     assert expected.apply(there, device="cpu").device == first
     assert_array_equal(
-        jb.Regressor(device=second, **PLAIN).fit(X, y).predict(X),
+        clone(jb.Regressor(device=second, **PLAIN)).fit(X, y).predict(X),
         jb.fit("squared", X, y, **PLAIN).predict(X),
     )
 
@@ -92,7 +94,7 @@ def second_device(where):
 def sharded_input(where):
     """Enough rows for the safeguards to take a sample, under a mesh that JAX applies to all."""
     mesh, (_, X, y) = where.options["mesh"], numbers(100_000, 5)
-    X, options = X.astype(np.float32), SMALL | {"subsample": 0.5}
+    X, options = X.astype(np.float32), SMALL | {"subsample": 0.5, "base_score": 0.0}
     expected = jb.fit("huber", X, y, evals={"v": (X[:N], y[:N])}, **options)
     on_mesh = sharded(X, mesh)
     options["evals"] = {"v": (sharded(X[:N], mesh), y[:N])}
@@ -135,8 +137,15 @@ def jit_and_grad(where):
         run(0.5, *on_mesh)
 
 
+def link_with_extras(where):
+    _, X, y = numbers(N, 8)
+    loss = jb.Loss(jb.losses.squared.fn, link=lambda raw, size: raw * size)
+    model = jb.fit(loss, X, y, extras={"size": y}, **PLAIN)
+    predictions = model.predict(sharded(X, where.options["mesh"]), extras={"size": y})
+    assert_allclose(predictions, y * model.predict_raw(X), atol=1e-5)
+
+
 def wrappers(where):
-    """These share one compiled loop, but for `refit`."""
     _, X, y = numbers(N, 8)
     options = PLAIN | {"cv": 2}
     assert_allclose(
@@ -159,10 +168,9 @@ def pooled_bins(where):
     """A sampled table on the host and on devices, and a sparse one, in several batches."""
     X, schema = awkward_columns(140_000), Schema(11)
     rows = slice(100_000) if where.process == 0 else slice(100_000, None)
-    own = Mesh(np.array(jax.local_devices()), ("a",))
     few = sparse.csr_array(np.where(np.abs(X) > 1, X, 0))
     pooled_edges._BATCH_CELLS = 1 << 19
-    for whole, part in (X, X[rows]), (X, sharded(X[rows], own)), (few, few[rows]):
+    for whole, part in (X, X[rows]), (X, where.to_devices(X[rows])), (few, few[rows]):
         data = Pooled(jb.Data(part), schema, where.options["mesh"])
         found = pooled_edges.find_pooled_layout(data, 16, 1)
         for ours, theirs in zip(
@@ -198,8 +206,17 @@ def disagreements(where):
         jax.jit(lambda y: jb.fit("squared", X, y, **where.options))(y)
 
 
-ON_DEVICES = [second_device, sharded_input, groups_stay_on_their_shards, jit_and_grad, wrappers]
-IN_PROCESSES = [pooled_bins, disagreements]
+# Each process has two devices, so the fits that run there are not repeated in one process.
+ON_DEVICES = [
+    whole_set,
+    second_device,
+    sharded_input,
+    groups_stay_on_their_shards,
+    jit_and_grad,
+    wrappers,
+    link_with_extras,
+]
+IN_PROCESSES = [table, sparse_vectors, groups, pooled_bins, disagreements]
 
 
 def main(role, path, *names):
@@ -217,15 +234,15 @@ def main(role, path, *names):
             coordinator_bind_address=address,
         )
         devices = np.array(jax.devices())[[2, 0, 3, 1]]  # a process's devices need not be adjacent
-        checks, where = IN_PROCESSES, Where({"mesh": Mesh(devices, ("a",))}, int(role))
+        to_devices = partial(sharded, mesh=Mesh(np.array(jax.local_devices()), ("a",)))
+        checks, where = IN_PROCESSES, Where({"mesh": Mesh(devices, ("a",))}, int(role), to_devices)
     warnings.simplefilter("error")
     results = {}
-    for check in (check for check in FITS + checks if not names or check.__name__ in names):
+    for check in (check for check in checks if not names or check.__name__ in names):
         try:
             results[check.__name__] = check(where)
         except (Exception, pytest.fail.Exception):
             results[check.__name__] = traceback.format_exc()
-        print(check.__name__, round(__import__("time").process_time(), 1), flush=True)
     Path(path).write_bytes(pickle.dumps(results))
 
 

@@ -1,6 +1,5 @@
 """Another device, two simulated devices and two processes give the model of one device."""
 
-import functools
 import pickle
 import socket
 import subprocess
@@ -49,26 +48,21 @@ def processes(tmp_path_factory):
     return run(tmp_path_factory.mktemp("processes"), ["0", "1"], str(port))
 
 
-@functools.cache
-def on_one_device(check):
-    return check(Where({}))
-
-
 def verify(check, runs):
     results = [own[check.__name__] for own in runs]
     for result in results:
         assert not isinstance(result, str), result
-    for name, expected in on_one_device(check).items() if check in FITS else ():
+    for name, expected in check(Where({})).items() if check in FITS else ():
         assert_allclose(results[0][name], expected, rtol=1e-3, atol=1e-3, err_msg=name)
         assert_array_equal(results[-1][name], results[0][name], err_msg=name)
 
 
-@pytest.mark.parametrize("check", FITS + mesh_runs.ON_DEVICES)
+@pytest.mark.parametrize("check", mesh_runs.ON_DEVICES)
 def test_on_two_devices(check, devices):
     verify(check, devices)
 
 
-@pytest.mark.parametrize("check", FITS + mesh_runs.IN_PROCESSES)
+@pytest.mark.parametrize("check", mesh_runs.IN_PROCESSES)
 def test_in_two_processes(check, processes):
     verify(check, processes)
 

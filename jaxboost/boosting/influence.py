@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxboost.boosting.evaluation import read_rows
 from jaxboost.boosting.fit import DATA_ARGUMENTS, fit
+from jaxboost.boosting.inputs import place_fit
 from jaxboost.boosting.setup import set_up
 from jaxboost.config import read_params
 from jaxboost.losses import as_loss
@@ -40,6 +41,8 @@ def influence(loss: Any, train: Any, valid: Any, **params: Any) -> Float[np.ndar
         )
     if not is_traced((vars(train), params)):  # bad input can only be named outside `grad`
         set_up(loss, train, evals, read_params(params))
+    if (mesh := place_fit(train, evals, read_params(params)).mesh) is not None:
+        params["mesh"] = mesh  # its axis is automatic, so the gradient needs no `jax.set_mesh`
 
     def validation_loss(factor: Float[Array, " n"]) -> Float[Array, ""]:
         weighted = copy.copy(train)

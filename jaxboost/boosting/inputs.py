@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.core
 from jax import lax
 
 from jaxboost.config import Params

@@ -62,7 +62,9 @@ def refit(model: Model, loss: Any, data: Any, **params: Any) -> Model:
     room = len(forest.nodes.left) // len(forest.root) if traced else int(forest.size.max(initial=1))
     with setup.placement.active():
         X = features_to_walk(data, spec.schema, setup.placement)
-        state, value = _solve_again(setup.problem, setup.state, X, forest, setup.rates, room)
+        trees = setup.placement.put(forest)
+        state, value = _solve_again(setup.problem, setup.state, X, trees, setup.rates, room)
+        value = setup.placement.hand_back(value)
         if not is_traced(value):
             check_progress(setup.problem.objective, state.scores, data, n_rounds, setup.in_order)
 

@@ -31,19 +31,20 @@ def shard_fit(
     """The bins and the evaluation sets' features are on the mesh already."""
     shards, sets = shard_rows(data, mesh), [shard_rows(rows, mesh) for rows in evals]
     drawn_by = np.arange(len(data), dtype=np.int32) if problem.group is None else problem.group
-    by_row = {
-        "bins": problem.bins,
-        "eval_features": problem.eval_features,
-        "objective": _shard_objective(problem.objective, shards),
-        "group": None if problem.params.subsample is None else shards.arrange(drawn_by),
-        "scorers": tuple(map(_shard_scorer, problem.scorers, sets)),
-    }
-    problem = replace(put_own(mesh, replace(problem, **dict.fromkeys(by_row))), **by_row)
-    scores = {
-        "scores": shards.arrange(state.scores, 1),
-        "eval_scores": tuple(s.arrange(a, 1) for s, a in zip(sets, state.eval_scores, strict=True)),
-    }
-    return problem, put_own(mesh, state._replace(**dict.fromkeys(scores)))._replace(**scores)
+    problem = _with_rest_whole(
+        problem,
+        mesh,
+        bins=problem.bins,
+        eval_features=problem.eval_features,
+        objective=_shard_objective(problem.objective, shards),
+        group=None if problem.params.subsample is None else shards.arrange(drawn_by),
+        scorers=tuple(map(_shard_scorer, problem.scorers, sets)),
+    )
+    scores, *others = (
+        own.arrange(values, 1)
+        for own, values in zip([shards, *sets], [state.scores, *state.eval_scores], strict=True)
+    )
+    return problem, _with_rest_whole(state, mesh, scores=scores, eval_scores=tuple(others))
 
 
 def keep_layout(problem: Problem, state: State, outcome: Outcome) -> tuple[State, Outcome]:
@@ -52,7 +53,8 @@ def keep_layout(problem: Problem, state: State, outcome: Outcome) -> tuple[State
     if not isinstance(kernels, ShardedKernels):
         return state, outcome
     whole, by_row = (NamedSharding(kernels.mesh, spec) for spec in (WHOLE, COLUMNS))
-    layout = State(*[whole] * len(state))._replace(scores=by_row, eval_scores=by_row)
+    layout: Any = State._make([whole] * len(state))
+    layout = layout._replace(scores=by_row, eval_scores=by_row)
     return lax.with_sharding_constraint((state, outcome), (layout, whole))
 
 
@@ -71,6 +73,12 @@ def _identify(kernels: ShardedKernels, bins: Bins, y: Array) -> Array:
     return kernels.on_shards(row_identities, (spec_of(bins), ROWS), ROWS)(bins, y)
 
 
+def _with_rest_whole(tree: Any, mesh: Mesh, **sharded: Any) -> Any:
+    """A dataclass or named tuple with these fields replaced, and the others on every device."""
+    change = type(tree)._replace if isinstance(tree, tuple) else replace
+    return change(put_own(mesh, change(tree, **dict.fromkeys(sharded))), **sharded)
+
+
 def _shard_objective(objective: Objective, shards: Shards) -> Objective:
     identity, sample = objective.identity, objective.sample
     if identity is None:
@@ -78,19 +86,17 @@ def _shard_objective(objective: Objective, shards: Shards) -> Objective:
     if sample is not None:
         sample = (jax.numpy if is_traced(sample) else np).asarray(shards.place)[sample]
     shard_batch = {"row": _shard_rows, "group": _shard_groups, "all": _gather_all}[objective.scope]
-    return replace(
-        objective,
+    return _with_rest_whole(
+        replace(objective, sample=sample),
+        shards.mesh,
         batches=tuple(shard_batch(batch, shards) for batch in objective.batches),
         weight=shards.arrange(objective.weight, pad_with_zero=True),
         identity=shards.arrange(identity),
-        params=put_own(shards.mesh, objective.params),
-        sample=put_own(shards.mesh, sample),
     )
 
 
 def _shard_rows(batch: Batch, shards: Shards) -> Batch:
-    whole = put_own(shards.mesh, batch._replace(inputs=None))
-    return whole._replace(inputs=jax.tree.map(shards.arrange, batch.inputs))
+    return _with_rest_whole(batch, shards.mesh, inputs=jax.tree.map(shards.arrange, batch.inputs))
 
 
 def _gather_all(batch: Batch, shards: Shards) -> Batch:
@@ -101,14 +107,13 @@ def _shard_groups(batch: Batch, shards: Shards) -> Batch:
     """Each shard makes the calls of its own groups, and spare ones to match the others' number."""
     home, rows = np.divmod(shards.place[batch.rows], shards.size)
     counts = np.bincount(home[:, 0], minlength=shards.mesh.size)
-    real = np.arange(counts.max()) < counts[:, None]
+    real = np.arange(np.max(counts)) < counts[:, None]
     call = np.zeros(real.shape, np.int32)
     call[real] = np.argsort(home[:, 0], kind="stable")
     call, real = call[shards.own], real[shards.own]
     own = jax.tree.map(lambda a: a[call.ravel()], batch.inputs), rows[call], real.ravel()
     inputs, rows, real = put_own(shards.mesh, own, 0)
-    whole = put_own(shards.mesh, batch._replace(inputs=None, rows=None))
-    return whole._replace(inputs=inputs, rows=rows, real=real)
+    return _with_rest_whole(batch, shards.mesh, inputs=inputs, rows=rows, real=real)
 
 
 def _shard_scorer(scorer: Scorer, shards: Shards) -> Scorer:

@@ -46,7 +46,7 @@ def find_layout(
         batch = max(1, n_features // (4 * threads), _BATCH_CELLS * n_features // (X.nnz + 1))
     else:
         rows = sample_rows(n_rows, max_bin)
-        sort = partial(_sort_dense, read_only(X), rows, max_bin)
+        sort = partial(_sort_dense, read_only(X), rows, max_bin or 0)
         batch = _LINE_BYTES // X.itemsize if max_bin else 1  # so that X is read from memory once
         batch = max(min(batch, -(-n_features // threads)), _BATCH_CELLS // max(1, n_rows))
 

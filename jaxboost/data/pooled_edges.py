@@ -28,7 +28,7 @@ _BATCH_CELLS = 1 << 23  # from all processes together
 _THREAD_COLUMNS = 16
 
 
-def find_pooled_layout(data: Pooled, max_bin: int | None, threads: int) -> Layout:
+def find_pooled_layout(data: Pooled, max_bin: Any, threads: int) -> Layout:
     """What `find_layout` would read is gathered, a few columns at a time."""
     (X, schema), mesh = data.features, data.mesh
     absent, n_levels = float(as_matrix(X, schema).absent), schema.n_levels

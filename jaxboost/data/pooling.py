@@ -52,15 +52,15 @@ class Pooled(Data):
     def _join_groups(self) -> tuple[np.ndarray, np.ndarray]:
         each = gather(self.mesh, self.own.group_ids)
         ids, rank, count = np.unique(np.concatenate(each), return_inverse=True, return_counts=True)
-        if count.max() > 1:
-            shared = ids.tolist()[count.argmax()]
+        if np.max(count) > 1:
+            shared = ids.tolist()[np.argmax(count)]
             holders = [process for process, own in enumerate(each) if shared in own]
             raise ValueError(
                 f"group {shared!r} has rows in processes {holders}. Give all of a group's rows to "
                 "one process, and different ids to the groups of different processes."
             )
         first = sum(map(len, each[: jax.process_index()]))
-        return ids, self._join(rank[first + self.own.group].astype(np.int32))
+        return ids, self._join(rank[first:][self.own.group].astype(np.int32))
 
 
 def _describe(rows: Data, X: Any) -> dict[str, Any]:

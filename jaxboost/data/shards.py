@@ -165,6 +165,6 @@ def _share_out(data: Data, mesh: Mesh) -> Shards:
         shard[rows] = devices[(2 * sizes.cumsum() - sizes)[unit] * len(devices) // (2 * count)]
         spans[process], first = range(first, first + count), first + count
     filled = np.bincount(shard, minlength=mesh.size)
-    size, place = padded_size(int(filled.max())), np.empty(len(data), np.int32)
+    size, place = padded_size(int(np.max(filled))), np.empty(len(data), np.int32)
     place[np.argsort(shard, kind="stable")] = np.flatnonzero(np.arange(size) < filled[:, None])
     return Shards(mesh, size, place, spans[jax.process_index()])

@@ -155,11 +155,16 @@ class Estimator(Parameterised):
     ) -> Float[np.ndarray, "n ..."]:
         """Predictions through the link, which gets the extras that it names."""
         rows = self._rows(X, base_margin, extras, **named_extras)
-        return jax.tree.map(lambda a: np.asarray(a, np.float64), self.model_.predict(rows))
+        predictions = self.model_.predict(rows, device=self._device)
+        return jax.tree.map(lambda a: np.asarray(a, np.float64), predictions)
 
     def apply(self, X: Any) -> np.ndarray:
         """The leaf that each row reaches in each tree: `(n, trees)`."""
-        return np.asarray(self._fitted().apply(self._features(X)))
+        return np.asarray(self._fitted().apply(self._features(X), device=self._device))
+
+    @property
+    def _device(self) -> Any:
+        return vars(self).get("device")
 
     def _fitted(self) -> Model:
         return self._trained()

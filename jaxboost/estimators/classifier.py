@@ -65,7 +65,7 @@ class Classifier(ClassifierMixin, Estimator):
     ) -> Float[np.ndarray, "n classes"]:
         """The probability of each of `classes_`."""
         rows, model = self._rows(X, base_margin, extras, **named_extras), self.model_
-        raw = model.predict_raw(rows)
+        raw = model.predict_raw(rows, device=self._device)
         return probabilities(model.spec.link, raw, rows.extras, model.loss_params, self.n_classes_)
 
     def predict(
@@ -81,7 +81,7 @@ class Classifier(ClassifierMixin, Estimator):
         A loss with another number of outputs, such as `"ordinal"`, gives log-probabilities.
         """
         rows, k = self._rows(X, base_margin), self.n_classes_
-        scores = np.asarray(self.model_.predict_raw(rows), np.float64)
+        scores = np.asarray(self.model_.predict_raw(rows, device=self._device), np.float64)
         if scores.ndim == 2 and scores.shape[1] != k:
             p = self.predict_proba(X, base_margin=base_margin)
             scores = np.log(np.maximum(p, np.finfo(float).tiny))

@@ -11,6 +11,7 @@ from sklearn.utils import check_array
 
 from jaxboost.data.dataset import Data
 from jaxboost.data.tables import as_table, table_columns
+from jaxboost.devices import from_dlpack
 
 
 def check_features(X: Any, estimator: Any) -> Any:
@@ -19,6 +20,7 @@ def check_features(X: Any, estimator: Any) -> Any:
         raise TypeError("An estimator takes X and y apart. Pass a jb.Data to jb.fit instead.")
     if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "biuf":
         return X  # the check takes as long as predicting hundreds of rows
+    X = from_dlpack(X)
     if isinstance(X, jax.Array | np.ma.MaskedArray) or as_table(X) is not None:
         return X
     return check_array(

@@ -1,16 +1,19 @@
 """scikit-learn's protocol, with a constructor from a table and a pickle that can hold a lambda."""
 
+import copy
 import inspect
 import pickle
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import cloudpickle
+import jax
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from jaxboost.config import describe_unknown
+from jaxboost.devices import name_device
 
 
 class Parameterised(BaseEstimator):
@@ -52,10 +55,20 @@ class Parameterised(BaseEstimator):
         tags.input_tags.allow_nan = tags.input_tags.sparse = tags.target_tags.required = True
         return tags
 
+    def __sklearn_clone__(self) -> Self:
+        device = vars(self).get("device")
+        if not isinstance(device, jax.Device):  # which cannot be copied, so the copy has its name
+            return super().__sklearn_clone__()
+        return copy.copy(self).__sklearn_clone__().set_params(device=device)
+
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
         # scikit-learn's private attributes stay outside, as they can refer back to the estimator.
         public = {name: state.pop(name) for name in list(state) if not name.startswith("_")}
+        if isinstance(public.get("device"), jax.Device):  # devices belong to one process
+            public["device"] = name_device(public["device"])
+        if "mesh" in public:
+            public["mesh"] = None
         return state | {"public": cloudpickle.dumps(public)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ from jaxboost.kernels.cpu.programs import kept
 from jaxboost.losses.links import LINKS, link_name
 from jaxboost.model.host import copy_rows
 from jaxboost.native import thread_count
+from jaxboost.placement import sharded_like
 from jaxboost.steps.calling import choose_dtypes, named_arguments, shapes, trace_explained
 from jaxboost.steps.tracing import Traced
 
@@ -60,7 +61,7 @@ def _map_built_in(name: str, raw: Array) -> Array:
 
 @kept()
 def _map_rows(fn: Traced, raw: Array, inputs: dict[str, Any], params: Any) -> Any:
-    return jax.vmap(fn, (0, 0, None))(raw, inputs, params)
+    return jax.vmap(fn, (0, 0, None))(raw, sharded_like(raw, inputs), params)
 
 
 def apply_link_on_host(

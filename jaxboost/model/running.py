@@ -14,7 +14,7 @@ from jaxboost.data.padding import padded_size
 from jaxboost.kernels import choose_kernels, linear_maps
 from jaxboost.kernels.forest import Forest
 from jaxboost.kernels.interface import Kernels
-from jaxboost.placement import Placement, mesh_of, sharding_of
+from jaxboost.placement import Placement, mesh_of, row_axes, sharded_like
 from jaxboost.pytrees import is_traced
 
 
@@ -34,7 +34,7 @@ def beside(X: Any, result: Any, placement: Placement) -> Array:
     """A result for each row of a JAX `X`: on the device that was used, or sharded as X is."""
     if placement.mesh is None:
         return placement.put(result)
-    return jax.device_put(result, NamedSharding(X.sharding.mesh, PartitionSpec(_row_axes(X))))
+    return jax.device_put(result, NamedSharding(X.sharding.mesh, PartitionSpec(row_axes(X))))
 
 
 def _traverse(kernels: Kernels, forest: Forest, matrix: Matrix) -> Int[Array, "trees n"]:
@@ -53,7 +53,7 @@ def _run(
     n, mesh = count_rows(matrix), mesh_of((matrix.values, forest))
     kernels = choose_kernels("auto" if mesh is None else "xla", n_jobs, placement.platform)
     if mesh is not None:
-        axes = _row_axes(matrix.values)
+        axes = row_axes(matrix.values)
         matrix = matrix if isinstance(matrix.values, jax.Array) else to_device(matrix, n)
         return _walk_shards(walk, options, kernels, mesh, axes, forest, matrix)
     # Rows from the host are padded, so that each new number of them does not compile again.
@@ -62,10 +62,6 @@ def _run(
         arrays = placement.put((forest, to_device(matrix, padded_size(n) if from_host else n)))
         result = _walk(walk, options, kernels, *arrays)
     return np.asarray(result)[:, :n] if from_host and not is_traced(result) else result[:, :n]
-
-
-def _row_axes(X: Any) -> Any:
-    return None if mesh_of(X) is None else (*sharding_of(X).spec, None)[0]
 
 
 @jax.jit(static_argnums=(0, 1, 2))
@@ -78,13 +74,10 @@ def _walk_shards(
     walk: Any, options: tuple, kernels: Kernels, mesh: Any, axes: Any, forest: Forest, X: Matrix
 ) -> Array:
     whole, by_row = PartitionSpec(), PartitionSpec(axes)
-    values = X.values
-    if mesh.explicit_axes:  # then columns that are sharded have to be gathered in so many words
-        values = jax.sharding.reshard(values, NamedSharding(mesh, by_row))
     return jax.shard_map(
         lambda forest, X, values: walk(kernels, forest, X._replace(values=values), *options),
         mesh=mesh,
         in_specs=(whole, whole, by_row),
         out_specs=PartitionSpec(None, axes),
         check_vma=False,
-    )(forest, X._replace(values=None), values)
+    )(forest, X._replace(values=None), sharded_like(X.values, X.values))

@@ -125,7 +125,9 @@ class Booster:
     def _scored(self, matrix: DMatrix, label: Callable[..., Rows] = rounds.labelled) -> Rows:
         """The rows with their labels, and the raw scores so far as their margin."""
         rows = self._rows(matrix)
-        return label(matrix, rows, self.objective, base_margin=self._raw.of(self.model, matrix))
+        with parameters.on_device(self.params):
+            margin = self._raw.of(self.model, matrix)
+        return label(matrix, rows, self.objective, base_margin=margin)
 
     def eval_set(
         self, evals: Any, iteration: int = 0, feval: Any = None, output_margin: bool = True
@@ -165,13 +167,14 @@ class Booster:
             )
         rows, model = self._rows(data, validate_features), self.model
         used = prediction.read_range(iteration_range, model)
-        if pred_leaf:
-            return prediction.leaves(model, rows, used, strict_shape)
-        if pred_contribs:
-            return prediction.contributions(model, data, used, strict_shape)
-        result = self._raw.of(model, data, used)
-        if not output_margin:
-            result = prediction.transform(model, self.objective, result)
+        with parameters.on_device(self.params):
+            if pred_leaf:
+                return prediction.leaves(model, rows, used, strict_shape)
+            if pred_contribs:
+                return prediction.contributions(model, data, used, strict_shape)
+            result = self._raw.of(model, data, used)
+            if not output_margin:
+                result = prediction.transform(model, self.objective, result)
         result = result.astype(np.float32)
         return result[:, None] if strict_shape and result.ndim == 1 else result
 

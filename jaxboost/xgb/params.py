@@ -3,9 +3,12 @@
 import ast
 import warnings
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import jax
+
+from jaxboost.devices import find_device
 
 ALIASES = {
     "eta": "learning_rate",
@@ -76,10 +79,24 @@ def _parse(text: str) -> Any:
         return text
 
 
+def usable_device(params: dict[str, Any]) -> Any:
+    """The device that was asked for. If it is not there, None: XGBoost warns and carries on."""
+    try:
+        return find_device(params["device"]) if "device" in params else None
+    except ValueError:
+        return None
+
+
+def on_device(params: dict[str, Any]) -> Any:
+    """A context in which predictions run on that device."""
+    device = usable_device(params)
+    return nullcontext() if device is None else jax.default_device(device)
+
+
 def warn_about_unused(params: dict[str, Any], objective_keys: Any) -> set[str]:
     """Returns the keys that it found, so that none is reported twice."""
     unused = params.keys() - {*SHARED, *_GENERAL, *_LACKING, *objective_keys}
-    if params.get("device", "cpu") != "cpu" and jax.default_backend() == "cpu":
+    if "device" in params and usable_device(params) is None:
         unused.add("device")
     if unused and params.get("verbosity") != 0 and params.get("validate_parameters", True):
         names = ", ".join(f'"{key}"' for key in sorted(unused))
@@ -91,6 +108,7 @@ def for_fit(params: dict[str, Any], n_features: int, absolute: bool) -> dict[str
     """Unless the curvature has `absolute` units, XGBoost's default penalties mean nothing."""
     given: dict[str, Any] = DEFAULTS | (_IN_UNITS_OF_CURVATURE if absolute else {})
     given |= {key: params[key] for key in SHARED if key in params}
+    given["device"] = usable_device(params)
     if given.get("tree_method") == "auto":
         given["tree_method"] = "hist"
     if given.get("n_jobs") in (0, -1):
