@@ -6,6 +6,10 @@ from typing import Any
 import jax
 import jax.core
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+with jax.core.eval_context():
+    _NOT_TRACING = get_opaque_trace_state()
 
 
 def static(**options: Any) -> Any:
@@ -19,11 +23,7 @@ def is_traced(tree: Any) -> bool:
 
 def is_transforming() -> bool:
     """Whether this call is inside `jit`, `grad` or the like, even if no argument is traced."""
-    try:
-        with jax.set_mesh(None):  # JAX has no public test, but this refuses just then
-            return False
-    except ValueError:
-        return True
+    return get_opaque_trace_state() != _NOT_TRACING
 
 
 def real_dtype() -> np.dtype:

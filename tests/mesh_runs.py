@@ -41,14 +41,10 @@ def sharded(array, mesh):
 
 
 def compiled_chunk(training):
-    problem, state, count = training.setup.problem, training.state, np.int32(2)
+    problem = training.setup.problem
     rates = np.zeros((loop._CHUNK_ROUNDS, problem.n_outputs), np.float32)
-    return loop._run_chunk.lower(problem, state, rates, count).compile(), (
-        problem,
-        state,
-        rates,
-        count,
-    )
+    arguments = problem, training.state, rates, np.int32(2)
+    return loop._run_chunk._jitted.lower(*arguments).compile(), arguments
 
 
 def most_sent(program):
@@ -85,10 +81,10 @@ def second_device(where):
         assert program(*arguments)[0].scores.block_until_ready().device == second
     assert expected.predict(there).device == second
     assert expected.apply(there, device="cpu").device == first
-    assert_array_equal(
-        clone(jb.Regressor(device=second, **PLAIN)).fit(X, y).predict(X),
-        jb.fit("squared", X, y, **PLAIN).predict(X),
-    )
+    estimator = clone(jb.Regressor(device=second, **PLAIN))
+    assert estimator.device is second
+    estimator.fit(X, y, eval_set=list(options["evals"].values()))
+    assert_array_equal(pickle.loads(pickle.dumps(estimator)).predict(X), expected.predict(X))
 
 
 def sharded_input(where):
@@ -99,9 +95,9 @@ def sharded_input(where):
     on_mesh = sharded(X, mesh)
     options["evals"] = {"v": (sharded(X[:N], mesh), y[:N])}
     with jax.set_mesh(mesh):
-        before = loop._run_chunk._cache_size()
+        before = loop._run_chunk._jitted._cache_size()
         model = jb.fit("huber", on_mesh, sharded(y, mesh), **options)
-        assert loop._run_chunk._cache_size() == before + 1
+        assert loop._run_chunk._jitted._cache_size() == before + 1
         predictions = model.predict(on_mesh)
     assert predictions.sharding.is_equivalent_to(on_mesh.sharding, 1)
     assert_allclose(predictions, expected.predict(X), atol=1e-4)

@@ -24,8 +24,10 @@ def grow(kernels: Any, task: Task) -> tuple[Shape, Int[Array, " n"]]:
     """Every shard grows the same tree, from histograms of all the rows."""
     if not isinstance(kernels, ShardedKernels):
         return grow_here(kernels, task)
-    whole: Any = Task._make([WHOLE] * len(task))
-    takes = whole._replace(bins=spec_of(task.bins), g=COLUMNS, h=COLUMNS, sampled=ROWS)
+    specs: Any = dict.fromkeys(Task._fields, WHOLE)
+    takes = Task(
+        **specs | {"bins": spec_of(task.bins), "g": COLUMNS, "h": COLUMNS, "sampled": ROWS}
+    )
     return kernels.on_shards(partial(grow_here, kernels.local), (takes,), (WHOLE, ROWS))(task)
 
 

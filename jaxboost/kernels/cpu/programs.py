@@ -23,11 +23,9 @@ from llvmlite import binding
 from jaxboost import cache
 from jaxboost.kernels.cpu import bridge
 from jaxboost.native import thread_count
-from jaxboost.pytrees import is_traced
+from jaxboost.pytrees import is_traced, is_transforming
 
 _SOURCES = cache.digest_of_sources("**/*.py")  # now, as the files may change while this runs
-with jax.ensure_compile_time_eval():
-    _NOT_TRACING = core.get_opaque_trace_state()
 
 # In jaxlib 0.10 to 0.12, a program that came from JAX's own persistent cache is serialized without
 # its machine code. So once that cache has served this process, nothing more is written.
@@ -65,6 +63,8 @@ class Kept:
         if is_traced(leaves):
             return self._jitted(*args)
         statics, types = tuple(args[i] for i in self._static), tuple(map(jax.typeof, leaves))
+        if not all(t.sharding.mesh.empty for t in types):  # a mesh of the one device
+            return self._jitted(*args)
         return self.programs(statics, structure, types, *jax.config.values.values())(*dynamic)
 
     def _find_program(self, statics: tuple, structure: Any, types: tuple, *settings: Any) -> Any:
@@ -96,7 +96,7 @@ def kept(
 def _runs_plainly() -> bool:
     config = jax.config
     return (
-        core.get_opaque_trace_state() == _NOT_TRACING
+        not is_transforming()
         and not (config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs)
         and jax.device_count() == 1
         and jax.default_backend() == "cpu"
