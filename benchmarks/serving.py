@@ -17,6 +17,7 @@ import functools
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import lightgbm as lgb
@@ -36,10 +37,17 @@ def gaps(rows):
     return rows
 
 
+def widened(rows):
+    """With noise up to 400 columns, rounded so that the models train quickly."""
+    noise = np.random.default_rng(1).integers(8, size=(len(rows.y), 372), dtype=np.int8)
+    return replace(rows, X=np.hstack([rows.X, noise]))
+
+
 TABLES = {
     "dense": lambda n: synthetic.dense(n, "binary"),
     "gaps": lambda n: gaps(synthetic.dense(n, "binary")),
     "classes": lambda n: synthetic.dense(n, "multiclass"),
+    "wide": lambda n: widened(synthetic.dense(n, "binary")),
     "sparse": lambda n: synthetic.sparse(n, "binary"),
     "mixed": lambda n: synthetic.mixed(n, "binary"),
 }
@@ -57,9 +65,11 @@ class Case(NamedTuple):
 CASES = {
     "float32": Case("dense", 200_000),
     "float64": Case("dense", 200_000, convert=lambda X: X.astype(float)),
+    "small_batch": Case("dense", 500),
     "fortran": Case("dense", 200_000, convert=np.asfortranarray),
     "missing": Case("gaps", 200_000),
     "sparse": Case("sparse", 100_000, convert=scipy.sparse.csr_matrix),
+    "wide": Case("wide", 30_000),
     "classes": Case("classes", 100_000, rounds=30),
     "deep": Case("dense", 100_000, rounds=50, depth=14),
     "table": Case("mixed", 200_000),

@@ -146,12 +146,14 @@ def test_numba_keeps_each_signature_apart_and_survives_damage(tmp_path, monkeypa
 
 FIT = """
 import jax, numpy as np, jaxboost as jb
+from jaxboost.boosting.loop import _run_chunk
 compiled = []
 jax.monitoring.register_event_duration_secs_listener(
     lambda event, seconds, fun_name="", **_: compiled.append(fun_name)
 )
 X = np.random.default_rng(0).normal(size=(300, 4))
 model = jb.fit("normal", X, X[:, 0] + X[:, 1] ** 2, n_estimators=3, hessian="full", verbose=0)
+assert _run_chunk.programs.cache_info().misses == 1, "each chunk looked for its own program"
 print(any("_run_chunk" in name for name in compiled), model.predict(X).tolist())
 """
 

@@ -44,7 +44,9 @@ def as_floats(values: Shaped[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape
 
 
 def fits_float32(integers: Any) -> bool:
-    low, high = np.fmin.reduce(integers, initial=0), np.fmax.reduce(integers, initial=0)
+    if not len(integers):
+        return True
+    low, high = np.nan_to_num([np.fmin.reduce(integers), np.fmax.reduce(integers)])
     return int(low) >= -_FLOAT32_INTEGERS and int(high) <= _FLOAT32_INTEGERS
 
 

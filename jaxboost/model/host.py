@@ -13,7 +13,8 @@ from jaxboost.kernels.cpu.traversal import host_forest, walk_on_host
 from jaxboost.kernels.forest import Forest
 from jaxboost.native import in_threads
 
-_ROWS_WORTH_A_PLAN = 4096
+_ROWS_WORTH_A_PLAN = 4096  # in one batch or in many
+_ROWS_WORTH_A_SWEEP = BLOCK // 2
 # Ranking a value costs about one step down a tree, so a walk wins if columns outnumber its steps.
 _COLUMNS_PER_TREE = 6
 _BATCH_VISITS = 1 << 22
@@ -25,7 +26,7 @@ class HostTrees:
     """A forest, with what is worth deriving from it once for all predictions."""
 
     def __init__(self, forest: Forest) -> None:
-        self.forest = host_forest(forest)
+        self.forest, self._rows_in_batches = host_forest(forest), 0
 
     def leaves(self, matrix: Matrix, n_trees: int, threads: int) -> Int[np.ndarray, "trees n"]:
         leaves = np.empty((min(n_trees, len(self.forest.root)), count_rows(matrix)), np.int32)
@@ -37,7 +38,7 @@ class HostTrees:
     ) -> Float[np.ndarray, "k n"]:
         n, n_trees = count_rows(matrix), min(n_trees, len(self.forest.root))
         scores = np.empty((k, n))
-        if n < _ROWS_WORTH_A_PLAN or not n_trees or not self._sweep_suits(matrix, n_trees):
+        if n < _ROWS_WORTH_A_SWEEP or not self._sweep_suits(matrix, n_trees):
             walk_on_host(self.forest, matrix, n_trees, scores, _NO_LEAVES, threads)
             return scores
         plan, column_of = self._plan, self._column_of
@@ -51,6 +52,9 @@ class HostTrees:
         return scores
 
     def _sweep_suits(self, matrix: Matrix, n_trees: int) -> bool:
+        self._rows_in_batches += count_rows(matrix)
+        if not n_trees or self._rows_in_batches < _ROWS_WORTH_A_PLAN:
+            return False
         if len(matrix.row_start):
             return not len(self._plan.answers)
         return len(self._plan.feature) <= _COLUMNS_PER_TREE * n_trees

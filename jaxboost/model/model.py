@@ -214,7 +214,7 @@ class Model:
     def _add_base(self, scores: Any, data: Data) -> Any:
         """Add the intercept and the rows' margin to `(outputs, n)` scores."""
         intercept = self.intercept if is_traced(self.intercept) else np.asarray(self.intercept)
-        terms = [intercept[:, None], np.array(self.spec.offset)[:, None]]
+        terms: list[Any] = [intercept[:, None], np.array(self.spec.offset)[:, None]]
         if data.base_margin is not None:
             terms.append(margin_rows(data.base_margin, len(scores)))
         if isinstance(scores, np.ndarray) and not is_traced(terms):

@@ -80,7 +80,7 @@ def _search(objective: Objective, margin: Array, guesses: Array, seed: Any, mixe
         return constant
     # Outputs with one gradient, such as a mixture's components, would otherwise never part.
     twinned = _twinned(objective, margin, constant)
-    if not is_traced(twinned) and not twinned.any():
+    if not is_traced(twinned) and not np.asarray(twinned).any():
         return constant
 
     def best_parting() -> Array:  # an unlucky one loses a component for good

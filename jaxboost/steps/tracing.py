@@ -69,7 +69,9 @@ def with_key_of(derive: Callable[..., Traced | None], fn: Traced, *args: Any) ->
         if len(_DERIVED) >= _REMEMBERED:
             _DERIVED.clear()
         _DERIVED[key] = program
-    return program and Traced(fn.constants, replace(program, jaxpr=fn.program.jaxpr))
+    if program is None:
+        return None
+    return Traced(fn.constants, replace(program, jaxpr=fn.program.jaxpr))
 
 
 def _combined(fn: Traced, other: Traced | None) -> Program | None:

@@ -62,15 +62,19 @@ class Kept:
         leaves, structure = jax.tree.flatten(dynamic)
         if is_traced(leaves):
             return self._jitted(*args)
-        statics, types = tuple(args[i] for i in self._static), tuple(map(jax.typeof, leaves))
-        if not all(t.sharding.mesh.empty for t in types):  # a mesh of the one device
+        statics, avals = tuple(args[i] for i in self._static), tuple(map(jax.typeof, leaves))
+        if not all(a.sharding.mesh.empty for a in avals):  # a mesh of the one device
             return self._jitted(*args)
+        # Not JAX's types themselves: those of a loaded program's results equal no others.
+        types = tuple((a.shape, a.dtype, a.weak_type) for a in avals)
         return self.programs(statics, structure, types, *jax.config.values.values())(*dynamic)
 
     def _find_program(self, statics: tuple, structure: Any, types: tuple, *settings: Any) -> Any:
         key = _describe(self._name, statics, structure, types)
         path = cache.program_path(key) if _is_keepable(structure) and " at 0x" not in key else None
-        shapes = [jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types]
+        shapes = [
+            jax.ShapeDtypeStruct(shape, dtype, weak_type=weak) for shape, dtype, weak in types
+        ]
         args = list(jax.tree.unflatten(structure, shapes))
         if path and (payload := cache.read_program(path)):
             with suppress(Exception):  # whatever is wrong with it, compiling is the cure
@@ -79,10 +83,11 @@ class Kept:
             args.insert(position, value)
         traced = self._jitted.trace(*args)
         compiled = traced.lower().compile()
-        if path and not _JAX_CACHE_HITS and (tasks := _tasks_of(traced.jaxpr.jaxpr)) is not None:
+        if path and not _JAX_CACHE_HITS:
             with suppress(Exception):  # as for a pytree of a local class, which cannot be pickled
-                executable, _, results = serialize_executable.serialize(compiled)
-                cache.write_program(path, pickle.dumps((executable, results, tasks)))
+                if (tasks := _tasks_of(traced.jaxpr.jaxpr)) is not None:
+                    executable, _, results = serialize_executable.serialize(compiled)
+                    cache.write_program(path, pickle.dumps((executable, results, tasks)))
         return compiled
 
 

@@ -89,7 +89,7 @@ def _rank_all(edges: Any, values: Any, ranks: Any) -> None:
 
 
 @inline
-def _code(plan: Plan, lane: int, rank: int, value: float) -> int:
+def _code(plan: Plan, lane: int, rank: int, value: float) -> np.uint8:
     clipped = min(max(np.int32(rank - plan.base[U(lane)]), np.int32(0)), np.int32(255))
     return np.uint8(clipped) if value == value else np.uint8(plan.missing[U(lane)])
 
