@@ -198,6 +198,8 @@ def disagreements(where):
     refused("Row 23", y=np.where(second & (np.arange(20) == 3), np.nan, y))
     with pytest.raises(ValueError, match="Only fit and init"):
         jb.cv("squared", X, y, **where.options)
+    with pytest.raises(ValueError, match="cannot span processes"):
+        jb.Classifier(**where.options).fit(X, y > 0)
     with pytest.raises(TypeError, match=r"cannot run inside jax\.jit"):
         jax.jit(lambda y: jb.fit("squared", X, y, **where.options))(y)
 

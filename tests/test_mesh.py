@@ -7,11 +7,15 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxboost as jb
+from jaxboost.kernels.cpu import CpuKernels
+from jaxboost.placement import Placement
+from jaxboost.tree import binning
 from tests import mesh_runs
 from tests.mesh_cases import FITS, Where, numbers
 
@@ -84,6 +88,28 @@ def test_what_cannot_be_placed_is_refused(options, message):
         options = options | {"mesh": jax.make_mesh((1,), ("a",))}
     with pytest.raises(ValueError, match=message):
         jb.fit("squared", X, Y, verbose=0, **options)
+
+
+def test_an_array_on_an_accelerator_is_never_read_by_the_host_kernels(monkeypatch):
+    """The CPU stands in for one."""
+    features, options = X.astype(np.float32), mesh_runs.PLAIN
+    expected = jb.fit("squared", features, Y, evals={"v": (features, Y)}, **options)
+    scores, leaves = expected.predict(features), expected.apply(features)
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("jaxboost") and hasattr(module, "stays_in_jax"):
+            monkeypatch.setattr(module, "stays_in_jax", lambda a: isinstance(a, jax.Array))
+    monkeypatch.setattr(Placement, "platform", "gpu")
+    monkeypatch.delattr(binning, "find_layout")
+    monkeypatch.delattr(CpuKernels, "assign_bins")
+    monkeypatch.delattr(jb.Model, "_host")
+    there = jnp.asarray(features)
+    model = jb.fit("squared", there, Y, evals={"v": (there, Y)}, **options)
+    assert_allclose(model.history["v"]["loss"], expected.history["v"]["loss"], rtol=1e-4)
+    for given, kind in (there, jax.Array), (features, np.ndarray):
+        assert isinstance(model.predict(given), kind)
+        assert_allclose(model.predict(given), scores, atol=1e-5)
+        assert_array_equal(expected.apply(given), leaves)
 
 
 def test_an_array_that_speaks_only_dlpack_is_read_in_place():

@@ -77,7 +77,8 @@ def choose_intercept(
 
 def _by_label(objective: Objective, data: Data, k: int) -> tuple[Objective, Array] | None:
     """The same loss of a constant score, and a zero margin, on one weighted row for each label."""
-    batch, y = objective.batches[0], data.y
+    batch = objective.batches[0]
+    y: Any = data.y
     if objective.coupled or list(batch.inputs) != ["y"] or np.ndim(y) != 1:
         return None
     if (
@@ -91,7 +92,7 @@ def _by_label(objective: Objective, data: Data, k: int) -> tuple[Objective, Arra
     if (codes != y).any():
         return None
     weight = np.bincount(codes, data.weight, _LABELS)
-    labels = np.where(weight > 0, _ALL_LABELS, weight.argmax()).astype(batch.inputs["y"].dtype)
+    labels = np.where(weight > 0, _ALL_LABELS, np.argmax(weight)).astype(batch.inputs["y"].dtype)
     batches = (batch._replace(inputs={"y": labels}),)
     few = replace(objective, batches=batches, weight=as_real(weight), sample=None, identity=None)
     return jax.device_put((few, as_real(np.zeros((k, _LABELS)))))

@@ -64,6 +64,11 @@ class Estimator(Parameterised):
         vars(self).pop("model_", None)  # a failed fit must not leave old trees with new labels
         for name in named_extras.keys() & self._defaults.keys():
             raise TypeError(f"{name} is a parameter. Give it to {type(self).__name__}(...).")
+        if getattr(vars(self).get("mesh"), "is_multi_process", False):
+            raise ValueError(
+                "An estimator reads classes and their weights from its own rows, so its mesh "
+                "cannot span processes. Use jb.fit."
+            )
         X = check_features(X, self)
         validate_data(self, X, y, skip_check_array=True)
         self._learn_targets(y)
