@@ -276,6 +276,22 @@ def test_l25_a_censored_gamma_likelihood_has_no_hessian():
         fit(censored, X, y, step="newton")
 
 
+def test_d5_a_censoring_interval_may_be_open():
+    def outside(pred, y):
+        return (pred - jnp.clip(pred, y[0], y[1])) ** 2
+
+    value, censored = 3 * X[:, 0], noise() > 0
+    y = np.column_stack([value - 2 * censored, np.where(censored, np.inf, value)])
+    assert rms(fit(outside, X, y).predict(X_NEW) - 3 * X_NEW[:, 0]) < 0.1
+
+
+@pytest.mark.parametrize("label", [0, 1])
+def test_d6_one_class_with_a_plain_function(label):
+    raw = fit(logistic, X, np.full(N, label)).predict(X_NEW)
+    assert np.isfinite(raw).all()
+    np.testing.assert_allclose(expit(raw), label, atol=0.01)
+
+
 def test_l26_log_exposure_as_a_margin():
     rng = np.random.default_rng(1)
     exposure = rng.uniform(10, 100, N)

@@ -18,7 +18,7 @@ from jaxboost.losses import as_loss
 from jaxboost.model.model import Model
 from jaxboost.processes import gather, spans_processes, together
 from jaxboost.pytrees import is_traced
-from jaxboost.steps.diagnostics import check_progress
+from jaxboost.steps.divergence import check_progress
 
 DATA_ARGUMENTS = ("weight", "base_margin", "extras", "group", "missing")
 
@@ -96,7 +96,8 @@ def record_rounds(record: Record, data: Data) -> Iterator[Float[Any, "rounds set
                 return
             state, outcome = chunk
             objective = setup.problem.with_loss_params(state.learned.params).objective
-            check_progress(objective, state.scores, data, int(state.round), setup.in_order)
+            start = setup.state.scores
+            check_progress(objective, state.scores, start, data, int(state.round), setup.in_order)
         record.outcomes.append(outcome)
         yield outcome.values
 

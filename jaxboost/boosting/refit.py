@@ -24,7 +24,7 @@ from jaxboost.kernels.forest import Forest, compact
 from jaxboost.losses import as_loss
 from jaxboost.model.model import Model
 from jaxboost.pytrees import is_traced
-from jaxboost.steps.diagnostics import check_progress
+from jaxboost.steps.divergence import check_progress
 from jaxboost.tree.shape import Outline, widest_bounds
 
 _OPTIONS = {
@@ -66,7 +66,8 @@ def refit(model: Model, loss: Any, data: Any, **params: Any) -> Model:
         state, value = _solve_again(setup.problem, setup.state, X, trees, setup.rates, room)
         value = setup.placement.hand_back(value)
         if not is_traced(value):
-            check_progress(setup.problem.objective, state.scores, data, n_rounds, setup.in_order)
+            objective, start = setup.problem.objective, setup.state.scores
+            check_progress(objective, state.scores, start, data, n_rounds, setup.in_order)
 
     forest, intercept = forest._replace(nodes=forest.nodes._replace(value=value)), setup.intercept
     if not is_traced(value):

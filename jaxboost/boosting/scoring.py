@@ -86,15 +86,17 @@ def choose_start(
     return intercept, intercept
 
 
-def check_first_round(objective: Objective, scores: Array, data: Data, params: Params) -> Array:
-    """Check the loss where the first round will differentiate it, and return its jitter."""
+def check_first_round(
+    objective: Objective, scores: Array, intercept: Array, data: Data, params: Params
+) -> tuple[Array, Array]:
+    """Check the loss where the first round will differentiate it. Returns jitter and intercept."""
     jitter = start.choose_jitter(objective, scores)
     if objective.coupled:
         scores = scores + jitter * noise(objective.identity, params.random_state, scores)
     diagnostics.check_start(objective, scores, data)
     if params.step == "newton":
         diagnostics.check_newton(objective, scores)
-    return jitter
+    return jitter, diagnostics.nan_if_broken(objective, scores, intercept)
 
 
 def bind_evals(

@@ -24,6 +24,7 @@ from jaxboost.boosting.inputs import kernels_for, place_fit, training_bins, whol
 from jaxboost.boosting.linear import Descent, start_descent
 from jaxboost.boosting.problem import Problem
 from jaxboost.boosting.rates import read_rates
+from jaxboost.boosting.room import check_room_for_trees, check_sizes
 from jaxboost.boosting.round import State
 from jaxboost.boosting.scoring import (
     Scoring,
@@ -51,8 +52,6 @@ from jaxboost.steps.inspection import moved_by
 from jaxboost.steps.learning import Learned, read_loss_params, start_learning
 from jaxboost.steps.noise import row_identities
 from jaxboost.tree.constraints import read_constraints
-
-MAX_OUTPUTS = 10_000
 
 
 @register_dataclass
@@ -138,6 +137,7 @@ def _pose(
         columns, design = _standardise(data, schema, params)
     elif fixed is None:
         bins = training_bins(data, schema, params, kernels, placement)
+        check_room_for_trees(params, bins, k)
         if objective.coupled:
             objective = replace(objective, identity=_identify_rows(bins, data, kernels, placement))
     return Problem(
@@ -164,7 +164,7 @@ def _start(
     objective, margin = jax.device_put((problem.objective, scoring.margins(data)))
     added, intercept = choose_start(scoring, objective, margin, data, params)
     scores, descent = moved_by(margin, added), None
-    jitter = check_first_round(objective, scores, data, params)
+    jitter, intercept = check_first_round(objective, scores, intercept, data, params)
     if problem.columns is not None:
         descent, intercept = _start_linear(problem.columns, params.init_model, intercept)
     first, k = problem.first_round, problem.n_outputs
@@ -246,11 +246,7 @@ def count_outputs(loss: Loss, data: Data) -> int | None:
             "This loss counts its outputs from y, which is traced. State the number: "
             "dataclasses.replace(loss, n_outputs=K)."
         ) from None
-    if n_outputs is not None and n_outputs > MAX_OUTPUTS:
-        raise ValueError(
-            f"The loss has {n_outputs:,} outputs, and the limit is {MAX_OUTPUTS:,}. "
-            "Are the labels 0, 1, 2, ...?"
-        )
+    check_sizes(data, int(n_outputs or 1))
     return None if n_outputs is None else int(n_outputs)
 
 

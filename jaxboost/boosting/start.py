@@ -59,10 +59,7 @@ def choose_intercept(
     """`data` is unshifted. A margin overrides the loss's `init`, which knows nothing of it."""
     k, name = len(margin), "base_score"
     if base_score is None and loss.init is not None and data.base_margin is None:
-        base_score, name = (
-            loss.init(data.y) if callable(loss.init) else loss.init,
-            "The loss's init",
-        )
+        base_score, name = _call_init(loss.init, data.y), "The loss's init"
     if base_score is not None:
         return as_real(_read_score(name, base_score, k) - shift.offset)
     guesses = _guesses(shift.apply(data).y)
@@ -96,6 +93,16 @@ def _by_label(objective: Objective, data: Data, k: int) -> tuple[Objective, Arra
     batches = (batch._replace(inputs={"y": labels}),)
     few = replace(objective, batches=batches, weight=as_real(weight), sample=None, identity=None)
     return jax.device_put((few, as_real(np.zeros((k, _LABELS)))))
+
+
+def _call_init(init: Any, y: Any) -> Any:
+    try:
+        return init(y) if callable(init) else init
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        raise TypeError(
+            "The loss's init calls NumPy or float() on y, which is traced. Use jax.numpy: "
+            "jnp.median for np.median, and so on."
+        ) from error
 
 
 def _read_score(name: str, score: Any, k: int) -> Any:

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxboost.losses import checks, links
 from jaxboost.losses.loss import Loss
+from jaxboost.pytrees import is_traced
 
 Outputs = Float[Array, "*m"]
 Scalar = Float[Array, ""]
@@ -75,12 +76,13 @@ def expectile(q: float = 0.5) -> Loss:
 
 def multi_quantile(levels: Sequence[float] = (0.1, 0.5, 0.9)) -> Loss:
     """Several quantiles at once. The link sorts them, which never raises the loss."""
-    if np.ndim(levels) != 1 or len(levels) == 0:
+    traced = is_traced(levels)
+    if np.ndim(jnp.asarray(levels) if traced else levels) != 1 or len(levels) == 0:
         raise ValueError(f"levels must be a list such as [0.1, 0.5, 0.9], not {levels!r}.")
     levels = tuple(levels)
     for level in levels:
         checks.between("Each level", level, 0, 1)
-    if np.any(np.diff(levels) <= 0):
+    if not traced and np.any(np.diff(levels) <= 0):
         raise ValueError(f"levels must increase, but are {levels}. Sort them, without repeats.")
 
     def fn(pred: Float[Array, " k"], y: Scalar) -> Scalar:

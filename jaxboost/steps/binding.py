@@ -1,5 +1,6 @@
 """Binding a `Loss` to the rows of a `Data`, which is where mistakes in it are found."""
 
+import math
 import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -11,6 +12,7 @@ import numpy as np
 
 from jaxboost.data.dataset import Data
 from jaxboost.data.padding import pad_rows
+from jaxboost.limits import MAX_WORKING_BYTES
 from jaxboost.losses.loss import Loss
 from jaxboost.pytrees import as_real, is_traced, real_dtype
 from jaxboost.steps.calling import (
@@ -21,7 +23,13 @@ from jaxboost.steps.calling import (
     trace_explained,
 )
 from jaxboost.steps.objective import Batch, Objective
-from jaxboost.steps.tracing import Traced, depends_on_first_argument, trace, with_key_of
+from jaxboost.steps.tracing import (
+    Traced,
+    depends_on_first_argument,
+    largest_array,
+    trace,
+    with_key_of,
+)
 
 _SAMPLE_ROWS, _SAMPLE_GROUPS = 8192, 32
 _FREE_PADDING = 16_384
@@ -154,10 +162,23 @@ def _trace_batch(
             error.add_note("Each row has one score. For K of them, use jb.Loss(fn, n_outputs=K).")
         raise
     require_scalar(fn, "loss", _VECTOR_CURES[loss.scope])
+    if loss.scope != "row":
+        _require_room(fn, inputs["mask"].shape[:1] if loss.scope == "group" else ())
     arguments = pred, shapes(inputs, drop), shapes(params)
     curvature = fn if loss.curvature is None else attempt(loss.curvature, inputs)
     fn: Any = with_key_of(_trace_gradient, fn, *arguments)
     return Batch(fn, with_key_of(_trace_hessian, curvature, *arguments), inputs, rows)
+
+
+def _require_room(fn: Traced, calls: tuple[int, ...]) -> None:
+    shape = calls + largest_array(fn.program.jaxpr)
+    size = math.prod(shape) * real_dtype().itemsize
+    if size > MAX_WORKING_BYTES:
+        raise ValueError(
+            f"The loss makes an array of shape {shape}, which is {size / 2**30:,.0f} GiB, and the "
+            f"limit is {MAX_WORKING_BYTES >> 30}. If it compares all pairs of rows, sort and use "
+            "jnp.cumsum, or compare one block at a time with jax.lax.map and jax.checkpoint."
+        )
 
 
 def _adapt(fn: Callable[..., Any], loss: Loss, names: list[str], n_outputs: int | None) -> Any:

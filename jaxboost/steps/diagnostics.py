@@ -1,32 +1,20 @@
 """Finding losses that would give a wrong or broken model, and saying why."""
 
-import warnings
-from collections.abc import Callable
-from typing import Any
-
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxboost.data.dataset import Data
-from jaxboost.devices import stays_in_jax
 from jaxboost.kernels.cpu.programs import kept
 from jaxboost.pytrees import is_traced
 from jaxboost.steps import targets
 from jaxboost.steps.curvature import derivatives
-from jaxboost.steps.inspection import describe_row, inspect, moved_by
+from jaxboost.steps.inspection import by_row, describe_row, inspect, moved_by
 from jaxboost.steps.objective import Objective
 
 _ENDLESS_SCORE = 1e22
 _ENDLESS_FALL = 1e15
-
-
-def _by_row(
-    objective: Objective, scores: Array, data: Data, in_order: Callable[..., Any] = np.asarray
-) -> tuple[np.ndarray, np.ndarray]:
-    terms, g = inspect(objective, scores)
-    terms, g = jax.device_get((terms if objective.coupled else in_order(terms), in_order(g)))
-    return np.broadcast_to(terms[: len(data)], len(data)), g[:, : len(data)]
 
 
 def check_start(
@@ -37,10 +25,10 @@ def check_start(
         return
 
     def find_broken(objective: Objective) -> Bool[np.ndarray, " n"]:
-        terms, g = _by_row(objective, scores, data)
+        terms, g = by_row(objective, scores, data)
         return ~np.isfinite(terms) | (training & ~np.isfinite(g).all(axis=0))
 
-    terms, g = _by_row(objective, scores, data)
+    terms, g = by_row(objective, scores, data)
     finite, smooth = np.isfinite(terms), np.isfinite(g).all(axis=0)
     if not (finite & smooth).all():
         targets.blame_non_finite(objective, data, find_broken)
@@ -49,8 +37,8 @@ def check_start(
         where = "" if objective.coupled else f" in {describe_row(data, row)}"
         raise ValueError(
             f"The loss is {terms[row]}{where} at the starting score {np.asarray(scores)[:, row]}: "
-            "it overflowed, divided by zero or left its domain. Fix the target, use a stable "
-            "formula (such as jnp.logaddexp), or give base_score=."
+            "it overflowed, divided by zero or left its domain. Fix or rescale the target, use a "
+            "stable formula (such as jnp.logaddexp), or give base_score=."
         )
     if training and not smooth.all():
         raise ValueError(
@@ -59,8 +47,18 @@ def check_start(
             "branches, so make the unused one safe as well: "
             "jnp.where(ok, jnp.log(jnp.where(ok, x, 1)), 0). sqrt and norm fail likewise at 0."
         )
+    if training:
+        targets.refuse_extreme_size(data, terms, scores, objective.coupled)
     targets.refuse_hidden_nan(objective, scores, data, g)
     targets.refuse_bad_indices(objective, scores, data, (terms != 0) | (g != 0).any(axis=0))
+
+
+def nan_if_broken(objective: Objective, scores: Array, intercept: Array) -> Float[Array, " k"]:
+    """A transformation can raise no error over a value, so there a broken start predicts NaN."""
+    if not is_traced((objective, scores)):
+        return intercept
+    terms, g = inspect(*jax.lax.stop_gradient((objective, scores)))
+    return intercept + jnp.where(jnp.isfinite(terms).all() & jnp.isfinite(g).all(), 0, jnp.nan)
 
 
 def check_bounded(objective: Objective, margin: Array, intercept: Float[Array, " k"]) -> None:
@@ -94,27 +92,3 @@ def check_newton(objective: Objective, scores: Array) -> None:
 @kept()
 def _has_curvature(objective: Objective, scores: Array) -> Array:
     return (derivatives(objective, scores)[1] > 0).any()
-
-
-def check_progress(
-    objective: Objective, scores: Array, data: Data, n_rounds: int, in_order: Callable[..., Any]
-) -> None:
-    """Refuse to return a model that has left the loss's domain. See `Setup.in_order`."""
-    terms = inspect(objective, scores)[0]
-    if (jax.numpy if stays_in_jax(terms) else np).isfinite(terms).all():
-        return
-    terms, g = _by_row(objective, scores, data, in_order)
-    raw = np.asarray(in_order(scores))[:, : len(data)]
-    pulling = np.isfinite(g).all(axis=0) & (g != 0).any(axis=0)
-    broken = np.isinf(terms) | (np.isnan(terms) & pulling) | objective.coupled
-    broken |= ~np.isfinite(raw).all(axis=0)
-    row = int(np.argmax(broken if broken.any() else np.isnan(terms)))
-    where = "" if objective.coupled else f" in {describe_row(data, row)}, at score {raw[:, row]}"
-    message = (
-        f"After {n_rounds} rounds the loss is {terms[row]}{where}: it overflowed or left its "
-        "domain. Use a stable formula, map pred into the domain (as with jnp.exp), or lower "
-        "learning_rate."
-    )
-    if broken.any():
-        raise FloatingPointError(message)
-    warnings.warn(f"{message} Such rows no longer count in training.", RuntimeWarning, stacklevel=2)

@@ -1,8 +1,11 @@
 """The loss and its gradient row by row, for checks that name a row."""
 
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxboost.data.dataset import Data
@@ -24,6 +27,14 @@ def inspect(
 def moved_by(scores: Float[Array, "k n"], constant: Float[Array, " k"]) -> Float[Array, "k n"]:
     """One kept program, where the bare operations would compile in every process."""
     return scores + constant[:, None]
+
+
+def by_row(
+    objective: Objective, scores: Array, data: Data, in_order: Callable[..., Any] = np.asarray
+) -> tuple[np.ndarray, np.ndarray]:
+    terms, g = inspect(objective, scores)
+    terms, g = jax.device_get((terms if objective.coupled else in_order(terms), in_order(g)))
+    return np.broadcast_to(terms[: len(data)], len(data)), g[:, : len(data)]
 
 
 def known_inputs(data: Data) -> dict[str, Any]:

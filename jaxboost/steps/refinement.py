@@ -136,11 +136,14 @@ def _find_multiples(
         good = ~is_poor(slopes) & (slopes <= -initial)
         return jnp.where(good, 1, jnp.where(enough, _exponential_crossing(change), jnp.nan))
 
+    slope = _true_slopes(kernels, leaves, step)
+    # A leaf of one class has no minimum, and any long stride would pass for one. Aim just short.
+    aim = tolerance * initial if always else 0
     crossing = find_crossing(
-        _true_slopes(kernels, leaves, step),
-        initial,
+        lambda multiple: slope(multiple) - aim,
+        initial - aim,
         jnp.ones_like(initial),
-        flat=(tolerance + slack) * jnp.abs(initial),
+        flat=(tolerance + slack) * jnp.abs(initial) + aim / 2,
         tolerance=tolerance,
         max_trials=max_trials,
         settle=None if always else settle,

@@ -1,4 +1,4 @@
-"""Targets and extras that a loss cannot use: NaN, infinities, and indices out of range."""
+"""Targets and extras that a loss cannot use: NaN, infinities, extreme sizes and bad indices."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxboost.data.dataset import Data
 from jaxboost.kernels.cpu.programs import kept
+from jaxboost.pytrees import is_traced
 from jaxboost.steps.inspection import inspect, known_inputs
 from jaxboost.steps.objective import Objective
 from jaxboost.steps.tracing import Traced, uses_primitive
@@ -57,6 +58,30 @@ def blame_non_finite(
                 f"{label} is {values[row]} in row {row}, and the loss does not cope with it. Drop "
                 "the row, give it weight 0, or replace the value inside the loss before using it."
             )
+
+
+def refuse_extreme_size(
+    data: Data, terms: Float[np.ndarray, " n"], scores: Float[Array, "k n"], coupled: bool
+) -> None:
+    """A split's gain has the units of the loss, so none is made where that under- or overflows."""
+    limits, y = np.finfo(terms.dtype), known_inputs(data).get("y")
+    least, most = 1e4 * float(limits.tiny), float(limits.max) / 8
+    sizes = np.zeros(0) if y is None else np.abs(y[:: max(1, len(y) // 4096)], dtype=np.float64)
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    weight = 1 if data.weight is None or is_traced(data.weight) else data.weight.max()
+    with np.errstate(all="ignore"):
+        total = np.abs(terms[:1] if coupled else terms).sum(dtype=np.float64)
+        extreme = total > most
+        if len(sizes):  # y alone does not tell: the loss may be linear in it, or take its logarithm
+            small, large = sizes.max() ** 2 * weight < least, np.median(sizes) ** 2 > most / 8
+            extreme |= sizes.max() < least or (small and total < least * len(terms))
+            extreme |= large and np.abs(np.asarray(scores)).max() > most**0.25
+    if extreme:
+        raise ValueError(
+            f"The targets, or the total loss of {total:.3g}, are too small or too large for "
+            f"{terms.dtype}. Rescale y, the weights or the loss towards 1, or enable x64 with "
+            "jax.config.update('jax_enable_x64', True)."
+        )
 
 
 def refuse_hidden_nan(

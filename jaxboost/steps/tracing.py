@@ -6,6 +6,7 @@ Arrays that it closes over become leaves, and what it computes becomes the stati
 """
 
 import hashlib
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -133,6 +134,15 @@ def uses_primitive(jaxpr: Any, names: set[str]) -> bool:
         or any(uses_primitive(j, names) for j in _inner_jaxprs(equation))
         for equation in jaxpr.eqns
     )
+
+
+def largest_array(jaxpr: Any) -> tuple[int, ...]:
+    """The shape of the largest array that any step makes."""
+    shapes = [()]
+    for equation in jaxpr.eqns:
+        shapes += [getattr(variable.aval, "shape", ()) for variable in equation.outvars]
+        shapes += map(largest_array, _inner_jaxprs(equation))
+    return max(shapes, key=math.prod)
 
 
 def depends_on_first_argument(traced: Traced) -> bool:
