@@ -4,7 +4,7 @@
 index too, give it a cache of its own, as it would otherwise load the unchecked kernels:
 
     JAXBOOST_RECIPES=100 NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(mktemp -d) \\
-        pytest tests/test_properties.py
+        pytest tests/test_properties.py tests/test_damaged_models.py
 """
 
 import os

@@ -3,14 +3,14 @@
 import errno
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def replacing(path: str | os.PathLike[str]) -> Generator[BinaryIO]:
     """A new file, which takes the place of `path` once it is complete and on the disk."""
     path = Path(path).resolve()
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")

@@ -138,7 +138,7 @@ def uses_primitive(jaxpr: Any, names: set[str]) -> bool:
 
 def largest_array(jaxpr: Any) -> tuple[int, ...]:
     """The shape of the largest array that any step makes."""
-    shapes = [()]
+    shapes: list[tuple[int, ...]] = [()]
     for equation in jaxpr.eqns:
         shapes += [getattr(variable.aval, "shape", ()) for variable in equation.outvars]
         shapes += map(largest_array, _inner_jaxprs(equation))
