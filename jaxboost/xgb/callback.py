@@ -82,7 +82,7 @@ class EarlyStopping(TrainingCallback):
 
 
 class EvaluationMonitor(TrainingCallback):
-    """Print the scores of every `period`th round, and of the last."""
+    """Print the scores of one round in every `period`, and of the last."""
 
     def __init__(self, rank: int = 0, period: int = 1, show_stdv: bool = False) -> None:
         if period < 1:
