@@ -10,10 +10,16 @@ import pytest
 os.environ["JAXBOOST_CACHE_DIR"] = ""
 
 
+def skip_optimisations(skip):
+    """Child processes follow, as optimised code can round differently."""
+    jax.config.update("jax_disable_most_optimizations", skip)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(skip)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compile_cheaply(request):
     # The tables are too small for optimised machine code to pay for itself.
-    jax.config.update("jax_disable_most_optimizations", True)
+    skip_optimisations(True)
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(request.config.cache.mkdir("jax")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -26,6 +32,6 @@ def compile_cheaply(request):
 def optimised():
     """Compile as a user's program does. JAX's caches in memory ignore this flag."""
     jax.clear_caches()
-    jax.config.update("jax_disable_most_optimizations", False)
+    skip_optimisations(False)
     yield
-    jax.config.update("jax_disable_most_optimizations", True)
+    skip_optimisations(True)

@@ -56,7 +56,7 @@ def _lift(model: Model, matrix: DMatrix) -> Float[np.ndarray, "n k"]:
 def transform(model: Model, objective: Objective, raw: Raw) -> np.ndarray:
     if objective.name == "multi:softmax":
         return raw.argmax(axis=1)
-    return apply_link_on_host(model.spec.link, raw, {}, None)
+    return apply_link_on_host(model.spec.link, raw, {}, None, model.spec.n_jobs)
 
 
 def leaves(model: Model, rows: Rows, used: range, strict_shape: bool) -> np.ndarray:
