@@ -18,7 +18,7 @@ from jaxboost.data import wide
 from jaxboost.data.features import read_features
 from jaxboost.data.matrix import as_matrix, to_device
 from jaxboost.kernels import _PORTABLE, choose_kernels
-from jaxboost.kernels.cpu import workspace
+from jaxboost.kernels.cpu import columns, workspace
 from jaxboost.kernels.xla import pool
 from jaxboost.tree.binning import make_bins
 from tests.cuda_host import CUDA, ON_GPU
@@ -164,6 +164,23 @@ def test_every_width_of_vector_sums_its_rows(k):
     assert len(members) > 12
 
 
+def test_a_table_kept_only_by_row_gives_the_same_trees(monkeypatch):
+    X, y, weight = full_columns()
+    options = {"step": "auto", "path_smooth": 0, "n_estimators": 3, "kernels": "numba"}
+
+    def train():
+        with on_device_for("numba"):
+            bins = make_bins(*read_features(X), 256, choose_kernels("numba"), 2)
+        return bins, fit(X, y, weight=weight, **options)
+
+    both, expected = train()
+    monkeypatch.setattr(columns, "_LARGE_COPY", 0)
+    lean, model = train()
+    assert lean.cells.by_feature.size == 0
+    assert_array_equal(lean.by_feature, both.cells.by_feature)
+    assert_same_trees(model, expected)
+
+
 @pytest.mark.parametrize("max_bin", [16, 256, None])
 @pytest.mark.parametrize("table", [numeric, categorical, mostly_zero])
 def test_both_kernels_bin_alike(table, max_bin):
@@ -288,9 +305,9 @@ def doubles():
 
 def test_keys_sort_as_float64_does():
     x = doubles()
-    rows, columns = wide.to_key(wide.Wide.of(x[:, None])), wide.to_key(wide.Wide.of(x[None]))
-    assert_array_equal(wide.less(rows, columns), x[:, None] < x)
-    assert_array_equal(np.asarray(wide.from_key(columns))[0], x)
+    rows, across = wide.to_key(wide.Wide.of(x[:, None])), wide.to_key(wide.Wide.of(x[None]))
+    assert_array_equal(wide.less(rows, across), x[:, None] < x)
+    assert_array_equal(np.asarray(wide.from_key(across))[0], x)
     x = np.append(x, [np.nan, -np.nan])
     assert_array_equal(wide.is_nan(wide.Wide.of(x)), np.isnan(x))
 

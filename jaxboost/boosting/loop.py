@@ -28,10 +28,6 @@ _CHUNK_ROUNDS = 128
 _CHUNK_BYTES = 1 << 24
 MAX_PADDED_BYTES = 1 << 31
 
-# In jax 0.10 to 0.12, XLA hands a CPU's sums to a library that is several times slower over the
-# outputs of a row. These options are not a stable API, so later versions do not get them.
-_TUNING = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_prefer_vector_width": 512}
-
 _STORED = jax.checkpoint_policies.save_only_these_names(SEARCHED)
 
 
@@ -50,7 +46,7 @@ def _round_bytes(problem: Problem) -> int:
     )
 
 
-@kept(compiler_options=_TUNING if jax.__version_info__ < (0, 13) else None)
+@kept()
 def _run_chunk(
     problem: Problem, state: State, rates: Float[Array, "room k"], count: Any
 ) -> tuple[State, Outcome]:

@@ -66,6 +66,12 @@ class Bins:
         return len(self.cells.row_start) > 0
 
     @property
+    def by_feature(self) -> Any:
+        """`Cells.by_feature`, which has no features if `index` holds the only copy."""
+        own = self.cells.by_feature
+        return own if len(own) or self.sparse else self.index.by_feature(self.n_features)
+
+    @property
     def n_rows(self) -> int:
         return len(self.cells.row_start) - 1 if self.sparse else self.cells.by_feature.shape[1]
 

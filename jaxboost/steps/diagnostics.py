@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxboost.data.dataset import Data
 from jaxboost.kernels.cpu.programs import kept
-from jaxboost.pytrees import is_traced
+from jaxboost.pytrees import is_traced, is_transforming
 from jaxboost.steps import targets
 from jaxboost.steps.curvature import derivatives
 from jaxboost.steps.inspection import by_row, describe_row, inspect, moved_by
@@ -21,7 +21,7 @@ def check_start(
     objective: Objective, scores: Float[Array, "k n"], data: Data, training: bool = True
 ) -> None:
     """An evaluation set needs no gradient, and a correlation has no value before the first tree."""
-    if is_traced(inspect(objective, scores)):
+    if is_transforming() or is_traced((objective, scores)):
         return
 
     def find_broken(objective: Objective) -> Bool[np.ndarray, " n"]:

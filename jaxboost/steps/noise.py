@@ -35,7 +35,7 @@ def row_identities(bins: Bins, y: Float[Array, "n m"]) -> UInt32[Array, " n"]:
     def add(identity: Array, column: Array) -> tuple[Array, None]:
         return _scramble(identity + column.astype(jnp.uint32)), None
 
-    return lax.scan(add, identity, cells.by_feature)[0]
+    return lax.scan(add, identity, bins.by_feature)[0]
 
 
 def by_position(n_rows: int) -> UInt32[Array, " n"]:

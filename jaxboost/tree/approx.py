@@ -41,7 +41,7 @@ def propose_bins(fine: Bins, h: Float[Array, " n"], max_bin: int, kernels: Kerne
         cells = fine.cells._replace(entries=merged[fine.cells.entries])
     else:
         table = (merged - start[feature]).astype(np.min_scalar_type(widest - 1))
-        position = first[:, None] + fine.cells.by_feature.astype(jnp.int32)
+        position = first[:, None] + fine.by_feature.astype(jnp.int32)
         cells = fine.cells._replace(by_feature=table[position])
     index = kernels.index(layout, cells)
     return replace(fine, layout=layout, cells=cells, index=index, widest=widest)
@@ -65,7 +65,7 @@ def _weigh_bins(
         absent = total - jax.ops.segment_sum(mass, feature, len(first))
         return mass.at[first + bins.layout.absent].add(absent)
 
-    by_feature = jax.lax.map(lambda column: weigh(column, h, bins.widest), cells.by_feature)
+    by_feature = jax.lax.map(lambda column: weigh(column, h, bins.widest), bins.by_feature)
     return by_feature[feature, jnp.arange(bins.n_bins) - first[feature]]
 
 

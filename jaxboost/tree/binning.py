@@ -15,6 +15,7 @@ from jaxboost.data.schema import Schema
 from jaxboost.data.wide import Wide
 from jaxboost.devices import stays_in_jax
 from jaxboost.kernels.cpu import CpuKernels
+from jaxboost.kernels.cpu.columns import drop_copy
 from jaxboost.kernels.interface import Kernels
 from jaxboost.kernels.xla import XlaKernels
 from jaxboost.pytrees import is_traced
@@ -38,7 +39,8 @@ def make_bins(
     cells = binner.assign_bins(matrix, layout, size or padded_size(X.shape[0]), cell_type(widest))
     cells = jax.device_put(cells, may_alias=True)
     index = kernels.index(layout, cells)
-    return jax.device_put(Bins(layout, cells, index, widest, count_level_words(schema)))
+    bins = jax.device_put(Bins(layout, cells, index, widest, count_level_words(schema)))
+    return drop_copy(bins) if isinstance(kernels, CpuKernels) else bins
 
 
 def sketch(X: Any, schema: Schema, max_bin: int | None, threads: int) -> Layout:

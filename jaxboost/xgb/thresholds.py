@@ -38,7 +38,7 @@ def with_xgboost_thresholds(problem: Problem, rows: Rows, n_jobs: int | None) ->
 
 def _upper_edges(X: Any, bins: Bins, threads: int) -> Wide:
     """Each edge moved up to just below the least value of the next bin."""
-    layout, cells = jax.device_get((bins.layout, bins.cells))
+    layout, cells = jax.device_get((bins.layout, bins.cells._replace(by_feature=bins.by_feature)))
     edges = np.array(layout.edges)
 
     def least_in(start: int, stop: int) -> Float[np.ndarray, " bins"]:

@@ -135,10 +135,8 @@ class CpuKernels:
         splits: Splits,
     ) -> _State:
         threads = self._threads_for(bins.n_rows)
-        reads, n_left = (
-            (bins.layout, bins.cells, node, left, splits),
-            empty((threads, len(node)), np.int32),
-        )
+        reads = bins.layout, routing.Table.of(bins), node, left, splits
+        n_left = empty((threads, len(node)), np.int32)
         busy = jnp.where(_rows_in(work.work, node, left > 0) > _WORTH_SHARING, threads, 1).astype(
             np.int32
         )
@@ -149,7 +147,7 @@ class CpuKernels:
     def find_leaves(
         self, bins: Bins, work: _State, left: Int[Array, " nodes"], splits: Splits
     ) -> Int[Array, " n"]:
-        reads = (bins.layout, bins.cells, left, splits, work.work.rows, work.work.nodes)
+        reads = (bins.layout, routing.Table.of(bins), left, splits, work.work.rows, work.work.nodes)
         leaf = empty((bins.n_rows,), np.int32)
         return run(routing.find_leaves, self._threads_for(bins.n_rows), reads, writes=(leaf,))[0]
 

@@ -1,10 +1,11 @@
 """A row-major copy of the bins, in which features with few bins share a byte."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxboost.data.bins import Cells, Layout
+from jaxboost.data.bins import Bins, Cells, Layout
 from jaxboost.kernels.cpu.bridge import empty, run
 from jaxboost.kernels.cpu.intrinsics import FULL_COLUMN
 from jaxboost.kernels.cpu.programs import kept
@@ -14,6 +15,7 @@ from jaxboost.pytrees import is_traced
 LINE = 64  # the one-byte codes in a cache line
 
 _BLOCK = 512
+_LARGE_COPY = 64 << 20  # bytes
 _ROWS_PER_CODE = 32  # a joint histogram pays only if it has far fewer cells than there are rows
 
 
@@ -34,6 +36,18 @@ class Columns(NamedTuple):
     stride: Any
     start: Any
     room: Any
+
+    def by_feature(self, n_features: int) -> Any:
+        """For a table that `drop_copy` has left with only these."""
+        return self.by_row[:, :n_features].T
+
+
+def drop_copy(bins: Bins) -> Bins:
+    """Keep a large table only by row, if its columns are its features. Routing is then slower."""
+    by_feature = bins.cells.by_feature
+    if by_feature.nbytes < _LARGE_COPY or len(bins.index.start) != len(bins.layout.start):
+        return bins
+    return replace(bins, cells=bins.cells._replace(by_feature=by_feature[:0]))
 
 
 def index_columns(layout: Layout, cells: Cells, threads: int) -> Columns:

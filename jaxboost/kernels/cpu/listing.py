@@ -42,14 +42,13 @@ def list_dense(
     occupied: Any,
 ) -> None:
     n, n_lanes, narrow = by_feature.shape[1], len(packed.unit), packed.narrow[0]
-    bins, step, column = (
-        by_feature.reshape(by_feature.size)[feature * n :],
-        1,
-        columns.column[feature],
-    )
+    bins, step = by_feature.reshape(by_feature.size)[feature * n :], 1
+    column = columns.column[feature]
     n_codes = columns.start[column + 1] - columns.start[column]
     alone = n_codes == layout.start[feature + 1] - layout.start[feature]
-    if alone and 64 * len(rows) < n:  # a few rows' cache lines then serve every feature
+    alone |= len(columns.start) == len(layout.start)
+    # A few rows' cache lines serve every feature.
+    if alone and (64 * len(rows) < n or not len(by_feature)):
         bins, step = columns.by_row.reshape(columns.by_row.size)[column:], columns.by_row.shape[1]
     if n_lanes == 2:  # as a constant, this unrolls the commonest case
         for row in rows:

@@ -31,6 +31,15 @@ _SOURCES = cache.digest_of_sources("**/*.py")  # now, as the files may change wh
 # its machine code. So once that cache has served this process, nothing more is written.
 _JAX_CACHE_HITS: set[str] = set()
 
+# Measured on jax 0.10 to 0.12. These are no stable API, so later versions do not get them.
+_TUNING = {
+    "xla_cpu_experimental_ynn_fusion_type": "",  # that library is slow to sum over a few outputs
+    "xla_cpu_prefer_vector_width": 512,
+    # These two keep a third fewer arrays of rows in memory.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "xla_disable_hlo_passes": "while-loop-invariant-code-motion",
+}
+
 
 def _note_hit(event: str, **_: Any) -> None:
     if event == "/jax/compilation_cache/cache_hits":
@@ -48,10 +57,10 @@ class Kept:
     the program off the disk.
     """
 
-    def __init__(self, fn: Any, static_argnums: tuple[int, ...], options: Any) -> None:
+    def __init__(self, fn: Any, static_argnums: tuple[int, ...]) -> None:
         functools.update_wrapper(self, fn)
         self._name, self._static = f"{fn.__module__}.{fn.__qualname__}", static_argnums
-        self._jitted = jax.jit(fn, static_argnums=static_argnums, compiler_options=options)
+        self._jitted = jax.jit(fn, static_argnums=static_argnums)
         self.programs = functools.lru_cache(4096)(self._find_program)
         backend.register_backend_cache(self.programs, self._name)  # for `jax.clear_caches`
 
@@ -82,7 +91,7 @@ class Kept:
         for position, value in sorted(zip(self._static, statics, strict=True)):
             args.insert(position, value)
         traced = self._jitted.trace(*args)
-        compiled = traced.lower().compile()
+        compiled = traced.lower().compile(_TUNING if jax.__version_info__ < (0, 13) else None)
         if path and not _JAX_CACHE_HITS:
             with suppress(Exception):  # as for a pytree of a local class, which cannot be pickled
                 if (tasks := _tasks_of(traced.jaxpr.jaxpr)) is not None:
@@ -91,11 +100,9 @@ class Kept:
         return compiled
 
 
-def kept(
-    static_argnums: tuple[int, ...] = (), compiler_options: Any = None
-) -> Callable[[Callable[..., Any]], Kept]:
+def kept(static_argnums: tuple[int, ...] = ()) -> Callable[[Callable[..., Any]], Kept]:
     """A decorator like `jax.jit(...)`, for a function of positional arguments."""
-    return lambda fn: Kept(fn, static_argnums, compiler_options)
+    return lambda fn: Kept(fn, static_argnums)
 
 
 def _runs_plainly() -> bool:

@@ -1,10 +1,10 @@
 """Moving rows down a tree that is growing."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxboost.data.bins import Cells, Layout
+from jaxboost.data.bins import Bins, Layout
 from jaxboost.kernels.cpu.intrinsics import prefetch
 from jaxboost.kernels.cpu.workspace import BEGIN, END, LEFT, PARENT, SLOT, Work
 from jaxboost.kernels.interface import Splits
@@ -12,6 +12,28 @@ from jaxboost.native import U, inline, kernel, share
 
 _LOOKAHEAD = 64  # rows
 _LEAF_BLOCK = 1 << 16  # rows, whose leaves stay in the second-level cache as they are written
+
+
+class Table(NamedTuple):
+    """`Cells`, with a dense table's bins either by feature or by row."""
+
+    dense: Any
+    by_row: Any
+    row_start: Any
+    entries: Any
+
+    @classmethod
+    def of(cls, bins: Bins) -> "Table":
+        by_feature, *ragged = bins.cells
+        dense = by_feature if len(by_feature) else bins.index.by_row
+        return cls(dense, np.bool_(not len(by_feature)), *ragged)
+
+
+@inline
+def _column(cells: Table, feature: int) -> tuple[Any, Any]:
+    """A row's bin is `bins[row * step]`."""
+    flat, length = cells.dense.reshape(cells.dense.size), cells.dense.shape[1]
+    return flat[feature if cells.by_row else feature * length :], U(length if cells.by_row else 1)
 
 
 @inline
@@ -53,7 +75,7 @@ def _passes(test: tuple, b: int) -> bool:
 
 
 @inline
-def _goes_right(layout: Layout, cells: Cells, splits: Splits, i: int, row: int) -> bool:
+def _goes_right(layout: Layout, cells: Table, splits: Splits, i: int, row: int) -> bool:
     feature = splits.feature[U(i)]
     if len(cells.row_start):
         entries = cells.entries[cells.row_start[row] : cells.row_start[row + 1]]
@@ -61,7 +83,8 @@ def _goes_right(layout: Layout, cells: Cells, splits: Splits, i: int, row: int) 
         stored = at < len(entries) and entries[at] < layout.start[feature + 1]
         b = np.int64(entries[at] - layout.start[feature] if stored else layout.absent[feature])
     else:
-        b = np.int64(cells.by_feature[U(feature), U(row)])
+        major, minor = (U(row), U(feature)) if cells.by_row else (U(feature), U(row))
+        b = np.int64(cells.dense[major, minor])
     return _passes(_test(layout, splits, i), b)
 
 
@@ -89,7 +112,7 @@ def separate(
     thread: int,
     threads: int,
     layout: Layout,
-    cells: Cells,
+    cells: Table,
     node: Any,
     left: Any,
     splits: Splits,
@@ -110,11 +133,11 @@ def separate(
                 spare[U(low)] = spare[U(high)] = row
                 low, high = low + 1 - right, high - right
         else:
-            bins, test = cells.by_feature[splits.feature[i]], _test(layout, splits, i)
+            (bins, step), test = _column(cells, splits.feature[i]), _test(layout, splits, i)
             for j in range(len(rows)):
-                prefetch(bins, rows[U(min(j + _LOOKAHEAD, len(rows) - 1))])
+                prefetch(bins, rows[U(min(j + _LOOKAHEAD, len(rows) - 1))] * step)
                 row = rows[U(j)]
-                right = _passes(test, bins[row])
+                right = _passes(test, bins[row * step])
                 spare[U(low)] = spare[U(high)] = row
                 low, high = low + 1 - right, high - right
         n_left[thread, i] = low - begin
@@ -156,7 +179,7 @@ def find_leaves(
     thread: int,
     threads: int,
     layout: Layout,
-    cells: Cells,
+    cells: Table,
     left: Any,
     splits: Splits,
     rows: Any,
@@ -173,7 +196,7 @@ def find_leaves(
 @inline
 def _write_run(
     layout: Layout,
-    cells: Cells,
+    cells: Table,
     left: Any,
     splits: Splits,
     rows: Any,
@@ -200,16 +223,16 @@ def _write_run(
 
 @kernel
 def _descend(
-    layout: Layout, cells: Cells, left: Any, splits: Splits, node: int, rows: Any, leaf: Any
+    layout: Layout, cells: Table, left: Any, splits: Splits, node: int, rows: Any, leaf: Any
 ) -> None:
     child = left[node]
     if child == 0:
         for row in rows:
             leaf[row] = node
     elif left[child] == left[child + 1] == 0 and len(cells.row_start) == 0:
-        bins, test = cells.by_feature[splits.feature[node]], _test(layout, splits, node)
+        (bins, step), test = _column(cells, splits.feature[node]), _test(layout, splits, node)
         for j in range(len(rows)):
-            leaf[rows[U(j)]] = child + _passes(test, bins[rows[U(j)]])
+            leaf[rows[U(j)]] = child + _passes(test, bins[rows[U(j)] * step])
     else:
         for at in range(0, len(rows), 64):  # a level at a time, so that the rows' loads overlap
             block, moving = rows[at : at + 64], True
