@@ -154,6 +154,8 @@ jax.monitoring.register_event_duration_secs_listener(
 X = np.random.default_rng(0).normal(size=(300, 4))
 model = jb.fit("normal", X, X[:, 0] + X[:, 1] ** 2, n_estimators=3, hessian="full", verbose=0)
 assert _run_chunk.programs.cache_info().misses == 1, "each chunk looked for its own program"
+scores = jb.init("normal", X, X[:, 0]).state.scores
+assert jax.typeof(scores) == jax.typeof(jax.numpy.zeros(scores.shape)), "jit would refuse these"
 print(any("_run_chunk" in name for name in compiled), model.predict(X).tolist())
 """
 

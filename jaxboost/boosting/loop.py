@@ -23,7 +23,9 @@ from jaxboost.processes import gather
 from jaxboost.steps.implicit import SEARCHED
 from jaxboost.tree.shape import tree_sizes
 
-_CHUNK_SECONDS = 0.5  # Ctrl-C is answered between chunks
+# Ctrl-C is answered between chunks. But each maps its memory anew, which on a large table costs
+# nearly as much as a round, so a few rounds may take longer.
+_CHUNK_SECONDS, _FEW_ROUNDS, _FEW_ROUNDS_SECONDS = 0.5, 32, 3.0
 _CHUNK_ROUNDS = 128
 _CHUNK_BYTES = 1 << 24
 MAX_PADDED_BYTES = 1 << 31
@@ -92,7 +94,9 @@ def run_in_chunks(
         ):
             return
         seconds = max(gather(getattr(problem.kernels, "mesh", None), seconds))  # chunks must match
-        count = max(1, min(16 * count, int(_CHUNK_SECONDS * count / seconds)))
+        speed = count / seconds
+        wanted = max(_CHUNK_SECONDS * speed, min(_FEW_ROUNDS, _FEW_ROUNDS_SECONDS * speed))
+        count = max(1, min(16 * count, int(wanted)))
 
 
 def run_whole(

@@ -15,7 +15,7 @@ from jaxboost.pytrees import is_traced
 LINE = 64  # the one-byte codes in a cache line
 
 _BLOCK = 512
-_LARGE_COPY = 64 << 20  # bytes
+_LARGE_COPY = 128 << 20  # bytes
 _ROWS_PER_CODE = 32  # a joint histogram pays only if it has far fewer cells than there are rows
 
 

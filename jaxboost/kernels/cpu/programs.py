@@ -4,6 +4,7 @@ JAX's own persistent cache is keyed on the lowered program, and tracing and lowe
 longer than training a small one. Here the key is what decides the trace: see `_describe`.
 """
 
+import copyreg
 import functools
 import os
 import pickle
@@ -17,6 +18,7 @@ import jax
 import jaxlib
 import numpy as np
 from jax.experimental import serialize_executable
+from jax.experimental.layout import Layout
 from jax.extend import backend, core
 from llvmlite import binding
 
@@ -47,6 +49,8 @@ def _note_hit(event: str, **_: Any) -> None:
 
 
 jax.monitoring.register_event_listener(_note_hit)
+# In jax 0.12 this singleton is part of an array's type, and would unpickle as an unequal copy.
+copyreg.pickle(type(Layout.AUTO), lambda _: (getattr, (Layout, "AUTO")))
 
 
 class Kept:

@@ -10,7 +10,7 @@ from jaxboost.kernels.cpu.workspace import BEGIN, END, LEFT, PARENT, SLOT, Work
 from jaxboost.kernels.interface import Splits
 from jaxboost.native import U, inline, kernel, share
 
-_LOOKAHEAD = 64  # rows
+_LOOKAHEAD = 128  # rows
 _LEAF_BLOCK = 1 << 16  # rows, whose leaves stay in the second-level cache as they are written
 
 
@@ -232,6 +232,7 @@ def _descend(
     elif left[child] == left[child + 1] == 0 and len(cells.row_start) == 0:
         (bins, step), test = _column(cells, splits.feature[node]), _test(layout, splits, node)
         for j in range(len(rows)):
+            prefetch(bins, rows[U(min(j + _LOOKAHEAD, len(rows) - 1))] * step)
             leaf[rows[U(j)]] = child + _passes(test, bins[rows[U(j)] * step])
     else:
         for at in range(0, len(rows), 64):  # a level at a time, so that the rows' loads overlap
