@@ -47,9 +47,8 @@ def _upper_edges(X: Any, bins: Bins, threads: int) -> Wide:
             stored = slice(X.indptr[start], X.indptr[stop])
             np.fmin.at(least, cells.entries[stored], X.data[stored])
         else:
-            _lower_to_values(
-                *map(read_only, (X, cells.by_feature, layout.start)), start, stop, least
-            )
+            arrays = map(read_only, (X, cells.by_feature, layout.start))
+            _lower_to_values(*arrays, start, stop, least)
         return least
 
     batch = max(_BATCH_CELLS // X.shape[1], -(-X.shape[0] // threads))
