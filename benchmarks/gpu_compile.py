@@ -1,11 +1,17 @@
 """Compile a whole jitted fit for an H100, on a machine that need not have one.
 
-It needs `jax[cuda13]`. It prints each GPU path's temporaries, and fails if they pass 2 GiB.
+It needs `jax[cuda13]`. It prints each GPU path's temporaries, and fails if they pass 2 GiB, or if
+NVIDIA's assembler refuses a kernel.
 """
 
 import argparse
 import os
+import re
+import subprocess
 import sys
+import tempfile
+from importlib import resources
+from pathlib import Path
 
 # JAX reads these on import. Tuning would need the device, as would its check of the CUDA libraries.
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -63,6 +69,18 @@ def compile_fit(kernels, rows, features, depth):
     return jax.jit(fit).lower(X, y).compile()
 
 
+def assemble_kernels(compiled):
+    """XLA leaves PTX that it is given to the driver, so compiling has not checked it."""
+    ptxas = resources.files("nvidia.cu13") / "bin" / "ptxas"
+    for escaped in sorted(set(re.findall(r'kernel_data="([^"]*)"', compiled.as_text()))):
+        with tempfile.TemporaryDirectory() as folder:
+            ptx = re.sub(r"\\(\w\w)", lambda code: chr(int(code[1], 16)), escaped)
+            Path(folder, "kernel.ptx").write_text(ptx)
+            subprocess.run(
+                [ptxas, "--verbose", "-arch=sm_90", "kernel.ptx"], cwd=folder, check=True
+            )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=10_000_000)
@@ -73,6 +91,7 @@ def main():
     largest = 0
     for kernels in args.kernels:
         compiled = compile_fit(kernels, args.rows, args.features, args.depth)
+        assemble_kernels(compiled)
         size = compiled.memory_analysis().temp_size_in_bytes
         print(
             f"kernels={kernels!r}, {args.rows:,} x {args.features}, depth {args.depth}: "

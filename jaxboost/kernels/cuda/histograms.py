@@ -122,7 +122,7 @@ def add_rows(
                         _add(shared, cell + 2 * room, room, other)
         wait(barrier)
 
-        item = np.int64(thread)
+        item: Any = np.int64(thread)
         while item < 2 * room:
             cell, second = item >> 1, item & 1
             source = 2 * room * second + cell
