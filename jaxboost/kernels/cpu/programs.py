@@ -5,6 +5,7 @@ longer than training a small one. Here the key is what decides the trace: see `_
 """
 
 import copyreg
+import ctypes
 import functools
 import os
 import pickle
@@ -101,12 +102,19 @@ class Kept:
                 if (tasks := _tasks_of(traced.jaxpr.jaxpr)) is not None:
                     executable, _, results = serialize_executable.serialize(compiled)
                     cache.write_program(path, pickle.dumps((executable, results, tasks)))
+        _return_freed_memory()
         return compiled
 
 
 def kept(static_argnums: tuple[int, ...] = ()) -> Callable[[Callable[..., Any]], Kept]:
     """A decorator like `jax.jit(...)`, for a function of positional arguments."""
     return lambda fn: Kept(fn, static_argnums)
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep the 200 MiB that compiling a fit has used."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _runs_plainly() -> bool:
