@@ -34,8 +34,13 @@ def name_device(device: Any) -> str:
     return f"{device.platform}:{jax.local_devices(backend=device.platform).index(device)}"
 
 
+def chosen_device() -> Any:
+    """What `jax.default_device` has set, or None."""
+    return jax.default_device.value
+
+
 def default_device() -> Any:
-    chosen = jax.config.jax_default_device
+    chosen = chosen_device()
     return jax.local_devices()[0] if chosen is None else find_device(chosen)
 
 

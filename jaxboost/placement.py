@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
-from jaxboost.devices import default_device, find_device, stays_in_jax
+from jaxboost.devices import chosen_device, default_device, find_device, stays_in_jax
 from jaxboost.pytrees import is_traced, is_transforming
 
 AXIS = "rows"
@@ -32,7 +32,7 @@ class Placement:
 
     @property
     def platform(self) -> str:
-        if self.device is None and jax.config.jax_default_device is None:
+        if self.device is None and chosen_device() is None:
             return jax.default_backend()
         return (self.device or default_device()).platform
 
@@ -86,7 +86,7 @@ def choose_placement(tables: Sequence[Any], device: Any = None, mesh: Any = None
     """Unless told, where JAX has put the first table, or else on its default device."""
     if device is not None and mesh is not None:
         raise ValueError("device= and mesh= each say where to train. Drop one of the two.")
-    X, chosen = tables[0], jax.config.jax_default_device
+    X, chosen = tables[0], chosen_device()
     if device is None and mesh is None and isinstance(X, jax.Array) and not is_traced(X):
         if len(X.devices()) > 1:
             mesh = X.sharding.mesh

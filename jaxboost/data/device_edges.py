@@ -63,7 +63,7 @@ def _count_runs(
     column: Float[Array, " n"], size: int | None = None
 ) -> tuple[Float[Array, " size"], Int[Array, " size"]]:
     """The distinct values in order and their counts, padded with NaN and zero."""
-    integer = np.iinfo(np.dtype(f"int{8 * column.dtype.itemsize}"))
+    integer = np.iinfo(f"int{8 * column.dtype.itemsize}")
 
     def flip(bits: Array) -> Array:  # integers that sort as the floats do sort much faster
         return jnp.where(bits < 0, bits ^ integer.max, bits)
