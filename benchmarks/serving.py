@@ -63,20 +63,20 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "float32": Case("dense", 200_000),
-    "float64": Case("dense", 200_000, convert=lambda X: X.astype(float)),
+    "float32": Case("dense", 100_000),
+    "float64": Case("dense", 100_000, convert=lambda X: X.astype(float)),
     "small_batch": Case("dense", 500),
-    "fortran": Case("dense", 200_000, convert=np.asfortranarray),
-    "missing": Case("gaps", 200_000),
-    "sparse": Case("sparse", 100_000, convert=scipy.sparse.csr_matrix),
+    "fortran": Case("dense", 100_000, convert=np.asfortranarray),
+    "missing": Case("gaps", 100_000),
+    "sparse": Case("sparse", 50_000, convert=scipy.sparse.csr_matrix),
     "wide": Case("wide", 30_000),
-    "classes": Case("classes", 100_000, rounds=30),
-    "deep": Case("dense", 100_000, rounds=50, depth=14),
-    "table": Case("mixed", 200_000),
+    "classes": Case("classes", 50_000, rounds=30),
+    "deep": Case("dense", 50_000, rounds=50, depth=14),
+    "table": Case("mixed", 100_000),
     "one_row": Case("dense", 1),
     "one_row_table": Case("mixed", 1),
-    "shap": Case("dense", 1000, shap=True),
-    "shap_table": Case("mixed", 1000, shap=True),
+    "shap": Case("dense", 500, shap=True),
+    "shap_table": Case("mixed", 500, shap=True),
     "shap_deep": Case("dense", 100, rounds=50, depth=14, shap=True),
 }
 
@@ -121,7 +121,7 @@ def count_leaves(ours, theirs, light):
 
 def microseconds_a_row(call, X, clock):
     call(X)
-    times, end = [], clock() + 0.3
+    times, end = [], clock() + 0.2
     while len(times) < 2 or clock() < end:
         start = clock()
         call(X)

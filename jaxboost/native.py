@@ -11,6 +11,7 @@ from numba.core.ccallback import CFunc
 
 from jaxboost.cache import digest_of_sources
 from jaxboost.numba_cache import keep_on_disk
+from jaxboost.numba_linking import ForLinking
 
 # Indexing with an unsigned number spares Numba's check for a negative one.
 U: Any = np.uint64
@@ -21,23 +22,23 @@ _COMPILED = ("native.py", "kernels/*.py", "kernels/cpu/*.py", "data/bins.py", "d
 # Numba's cache notices a change only in a function's own file, so names carry this digest.
 SOURCES = digest_of_sources(*_COMPILED)[:12]
 
+_FOR_KERNELS: dict[str, Any] = {
+    "_nrt": False,
+    "error_model": "numpy",
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+    "pipeline_class": ForLinking,
+}
+
 
 def kernel(fn: Callable[..., Any]) -> Any:
     """Compile a function for other kernels. It cannot allocate, so it counts no references."""
-    return numba.njit(
-        _nrt=False, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
-    )(fn)
+    return numba.njit(**_FOR_KERNELS)(fn)
 
 
 def inline(fn: Callable[..., Any]) -> Any:
     """Compile a kernel into the bodies of its callers."""
-    return numba.njit(
-        _nrt=False,
-        error_model="numpy",
-        no_cpython_wrapper=True,
-        no_cfunc_wrapper=True,
-        forceinline=True,
-    )(fn)
+    return numba.njit(**_FOR_KERNELS, forceinline=True)(fn)
 
 
 def entry(fn: Any) -> Any:

@@ -43,10 +43,8 @@ def as_floats(values: Shaped[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape
     return stack([Source(values.ravel(order))]).reshape(values.shape, order=order)
 
 
-def fits_float32(integers: Any) -> bool:
-    if not len(integers):
-        return True
-    low, high = np.nan_to_num([np.fmin.reduce(integers), np.fmax.reduce(integers)])
+def fits_float32(integers: np.ndarray) -> bool:
+    low, high = np.nanmin(integers, initial=0), np.nanmax(integers, initial=0)
     return int(low) >= -_FLOAT32_INTEGERS and int(high) <= _FLOAT32_INTEGERS
 
 

@@ -16,7 +16,7 @@ from jaxboost.native import in_threads
 _ROWS_WORTH_A_PLAN = 4096  # in one batch or in many
 _ROWS_WORTH_A_SWEEP = BLOCK // 2
 # Ranking a value costs about one step down a tree, so a walk wins if columns outnumber its steps.
-_COLUMNS_PER_TREE = 6
+_COLUMNS_PER_TREE = 5
 _BATCH_VISITS = 1 << 22
 _BATCH_CELLS = 1 << 18  # of a plain pass over scores
 _NO_SCORES, _NO_LEAVES = np.empty((0, 0)), np.empty((0, 0), np.int32)

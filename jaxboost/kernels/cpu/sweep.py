@@ -19,6 +19,7 @@ from jaxboost.kernels.forest import Forest
 from jaxboost.native import U, entry, inline, intrinsic
 
 BLOCK = 256
+_FEW_EDGES = 32  # up to here, comparing with them all in vectors beats a search
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _BYTES, _WORDS = ir.VectorType(ir.IntType(8), BLOCK), ir.VectorType(_I32, BLOCK // 4)
@@ -78,6 +79,14 @@ def _children(edges: Any, at: tuple, values: Any, i: int) -> tuple:
 def _rank_all(edges: Any, values: Any, ranks: Any) -> None:
     """Count the edges below each value. Eight searches go in step, so that their loads overlap."""
     size = U(len(edges))
+    if size <= _FEW_EDGES:
+        clear(ranks)
+        for j in range(1, len(edges)):
+            edge = edges[j]
+            if edge < np.inf:
+                for i in range(BLOCK):
+                    ranks[U(i)] += edge < values[U(i)]
+        return
     for i in range(0, BLOCK, 8):
         reached = U(1)
         low = high = (reached, reached, reached, reached)
@@ -89,9 +98,9 @@ def _rank_all(edges: Any, values: Any, ranks: Any) -> None:
 
 
 @inline
-def _code(plan: Plan, lane: int, rank: int, value: float) -> np.uint8:
-    clipped = min(max(np.int32(rank - plan.base[U(lane)]), np.int32(0)), np.int32(255))
-    return np.uint8(clipped) if value == value else np.uint8(plan.missing[U(lane)])
+def _code(rank: Any, value: float, base: Any, missing: Any) -> Any:
+    clipped = min(max(np.int32(rank - base), np.int32(0)), np.int32(255))
+    return np.uint8(clipped) if value == value else missing
 
 
 @inline
@@ -100,9 +109,9 @@ def _encode_column(plan: Plan, column: int, values: Any, ranks: Any, lanes: Any)
     if column + 1 < len(plan.first_edge):
         _rank_all(plan.edges[plan.first_edge[column] : plan.first_edge[column + 1]], values, ranks)
         for lane in own:
-            codes = lanes[lane]
-            for i in range(len(codes)):
-                codes[U(i)] = _code(plan, lane, ranks[U(i)], values[U(i)])
+            codes, base, missing = lanes[lane], plan.base[lane], plan.missing[lane]
+            for i in range(BLOCK):
+                codes[U(i)] = _code(ranks[U(i)], values[U(i)], base, missing)
         return
     other = plan.answers.shape[1] - 1
     for i in range(len(ranks)):
@@ -121,7 +130,7 @@ def _encode_entry(plan: Plan, column: int, value: float, row: int, lanes: Any) -
         at = _child(edges, at, value)
     rank = np.int32(np.int64(at) - len(edges))
     for lane in range(plan.first_lane[column], plan.first_lane[column + 1]):
-        lanes[U(lane), U(row)] = _code(plan, lane, rank, value)
+        lanes[U(lane), U(row)] = _code(rank, value, plan.base[U(lane)], plan.missing[U(lane)])
 
 
 @inline

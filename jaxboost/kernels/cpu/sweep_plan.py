@@ -64,7 +64,8 @@ def plan_sweep(forest: Forest) -> Plan:
     tests[:, 1:] *= 0x01010101
     first_lane = np.searchsorted(lanes >> 32, np.arange(len(feature)))
     first_lane = np.concatenate([first_lane, len(lanes) + np.append(first_answer, len(answers))])
-    base, missing = (lanes >> 1 & 0x7FFFFFFF) * 255, (lanes & 1) * 255
+    base = 255 * (lanes >> 1 & 0x7FFFFFFF).astype(np.int32)
+    missing = 255 * (lanes & 1).astype(np.uint8)
     feature = np.concatenate([feature, categorical])
     return Plan(
         feature, first_edge, edges, first_lane, base, missing, answers, first_test, tests, exits
