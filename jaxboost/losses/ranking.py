@@ -46,10 +46,6 @@ def _pairwise(pred: Column, y: Column, mask: Mask, weight: Column) -> Scalar:
     return jnp.sum(loss) / jnp.maximum(jnp.sum(pairs), 1)
 
 
-def _sum_pairs(terms: Float[Array, "top n"]) -> Scalar:
-    return terms.sum(axis=0).sum()  # on a CPU, XLA vectorises only a sum over the first axis
-
-
 def _lambdarank(pred: Column, y: Column, mask: Mask, weight: Column) -> Scalar:
     """1 − NDCG in value, with the derivatives of a pairwise loss weighted by changes in NDCG."""
     mask, k = mask & (weight > 0), min(len(pred), _TOP)
@@ -71,8 +67,10 @@ def _lambdarank(pred: Column, y: Column, mask: Mask, weight: Column) -> Scalar:
     swap = jnp.where(jnp.all(tied[0] == mask), swap, swap / (0.01 + jnp.abs(gap)))
     wrong_by = jnp.sign(gain_gap) * (pred - pred[top, None])
     odds = jnp.exp(clip_value(wrong_by, 30))  # cheaper to differentiate than a softplus
-    pull = 2 * lax.stop_gradient(_sum_pairs(swap * odds / (1 + odds))) + 1e-10
-    surrogate = _sum_pairs(swap * (weight[top, None] + weight) / 2 * jnp.log(1 + odds))
+    # On a CPU, XLA vectorises only a sum over the first axis. The maximum keeps the two sums apart.
+    pulls = lax.stop_gradient(swap * odds / (1 + odds)).sum(axis=0)
+    pull = 2 * jnp.maximum(pulls, 0).sum() + 1e-10
+    surrogate = jnp.sum(swap * (weight[top, None] + weight) / 2 * jnp.log(1 + odds))
     surrogate *= jnp.log1p(pull) / (pull * jnp.log(2))
 
     # Tied rows share their gains, so the order of the input earns nothing.
