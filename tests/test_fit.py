@@ -134,6 +134,20 @@ def test_the_bar_waits_for_a_long_fit(monkeypatch, capsys, verbose, delay, shown
     assert "12/12" in err if shown else not err
 
 
+def test_compiling_does_not_bring_up_the_bar(monkeypatch, capsys):
+    report = progress.Reporter.report
+
+    def after_a_long_compilation(reporter, values):
+        if reporter.n_rounds == 0:
+            reporter.bar.start_t -= 2e6
+        return report(reporter, values)
+
+    monkeypatch.setattr(progress, "_BAR_DELAY_SECONDS", 1e6)
+    monkeypatch.setattr(progress.Reporter, "report", after_a_long_compilation)
+    fit(verbose="auto")
+    assert not capsys.readouterr().err
+
+
 def test_no_rounds_give_the_intercept(tmp_path):
     fit(n_estimators=0, early_stopping_rounds=3).save(tmp_path / "model")
     model = jb.load(tmp_path / "model")

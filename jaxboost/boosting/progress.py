@@ -71,7 +71,7 @@ class Reporter:
             self.bar.set_postfix_str(_describe(self._named(values[-1])), refresh=False)
         if first == self.record.first_round:  # compiling says nothing of the time that is left
             self.bar.n = self.bar.last_print_n = self.bar.initial = len(values)
-            self.bar.last_print_t = time.time()
+            self.bar.start_t = self.bar.last_print_t = time.time()
         else:
             self.bar.update(len(values))
         return False
