@@ -8,6 +8,8 @@ import pytest
 
 # Nothing goes to the home folder, and a test that patches a constant gets no earlier program.
 os.environ["JAXBOOST_CACHE_DIR"] = ""
+if jax.__version_info__[:2] == (0, 10):  # it still has XLA's older code generator, which is quicker
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
 def skip_optimisations(skip):
