@@ -65,7 +65,7 @@ def compare(X, y, seconds, clock):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[2000, 400_000])
+    parser.add_argument("--rows", type=int, nargs="+", default=[2000, 300_000])
     parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
     parser.add_argument("--seconds", type=float, default=2, help="for each comparison, at least")
     parser.add_argument("--clock", choices=["perf_counter", "process_time"], default="perf_counter")

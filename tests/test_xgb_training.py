@@ -81,7 +81,7 @@ def test_thresholds_are_training_values_when_a_bin_holds_several(form, monkeypat
 
 
 def test_only_predicting_in_place_takes_infinities():
-    rows = np.where(X == np.nanmax(X), np.inf, X)
+    rows = np.where(np.nanmax(X) == X, np.inf, X)
     assert_both_give(lambda library: run(library, {})[0].inplace_predict(rows))
     with pytest.raises(ValueError, match="holds inf"):
         xgb.DMatrix(rows)

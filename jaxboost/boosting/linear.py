@@ -117,7 +117,7 @@ def _search(
         return initial + (slopes - pulls).sum() + distance * (l2 * direction**2).sum()
 
     flat = jnp.maximum(_SLOPE_LEFT * jnp.abs(initial), noise * jnp.abs(pulls).sum())
-    limits = {"flat": flat, "tolerance": 1e-2, "max_trials": 24}
+    limits: dict[str, Any] = {"flat": flat, "tolerance": 1e-2, "max_trials": 24}
     distance = find_crossing(slope_at, initial[None], jnp.ones(1, coef.dtype), **limits).distance
     whole, share = distance * direction, distance * rate[:, None]
 

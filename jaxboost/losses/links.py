@@ -97,10 +97,9 @@ def link_name(link: object) -> str | None:
 class PicklesLinkByName:
     """For a class with a `link`. A copy of a built-in one would not be known by name."""
 
-    link: Any
-
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"link": link_name(self.link) or self.link}
+        link = vars(self)["link"]
+        return vars(self) | {"link": link_name(link) or link}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         link = state["link"]
