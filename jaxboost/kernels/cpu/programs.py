@@ -118,7 +118,7 @@ def _return_freed_memory() -> None:
 
 
 def _runs_plainly() -> bool:
-    config = jax.config
+    config: Any = jax.config
     return (
         not is_transforming()
         and not (config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs)
