@@ -1,5 +1,6 @@
 """Each pass of the GPU and TPU kernels against NumPy, on the default backend."""
 
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -20,6 +21,7 @@ from jaxboost.kernels.xla.histograms import Table, pack_rows
 from jaxboost.kernels.xla.integers import Int64
 from jaxboost.tree.binning import make_bins
 from tests.cuda_host import CUDA, ON_GPU
+from tests.test_kernels import categorical
 
 N = 1_000_000 if ON_GPU else 3000
 KERNELS = {
@@ -150,6 +152,22 @@ def test_shards_that_differ_find_the_splits_of_all_their_rows(monkeypatch):
     for one, both in zip(jax.tree.leaves(whole), jax.tree.leaves(by_shard), strict=True):
         assert_array_equal(both[0], both[1])
         assert_allclose(both[0], one, rtol=1e-4 if one is whole[0].gain else 0, atol=0)
+
+
+def test_the_search_scatters_no_float_sums():
+    """A GPU would add them in any order, and two shards could then choose different splits."""
+    frame, y, _ = categorical(k=2)
+    bins = make_bins(*read_features(frame), 256, XlaKernels(), 1)
+    zero, ones = jnp.zeros(()), jnp.ones(2)
+    rules = Rules(zero, ones, ones, ones, zero, zero, zero, jnp.zeros(0), jnp.zeros((0, 2)))
+    window = Window(0, 1, jnp.zeros(2, bool), jnp.zeros((2, 2, 2)), jnp.ones((1, 1), bool))
+
+    def search(g):
+        work = XlaKernels().start(bins, g, g, g[0] > 0, Sizes(7, 2, False, False))
+        return XlaKernels().search(bins, work, window, rules)
+
+    program = str(jax.make_jaxpr(search)(np.zeros((y.shape[1], bins.n_rows), np.float32)))
+    assert set(re.findall(r":(\w+)\[[\d,]*\] = scatter-add", program)) == {"i32", "u32"}
 
 
 @pytest.mark.parametrize("name", ["scatter", "matmul"])

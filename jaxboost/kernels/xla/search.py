@@ -137,7 +137,17 @@ def _order_levels(
     categorical, (g, h) = bins.layout.categorical[feature], _pair(cells, k)
     usable &= ~categorical | (ratio(h, rules.average).mean(-1) >= RARE_LEVEL)
     effect, explained = level_effect(g, h, *_pair(total[:, None], k), rules.average)
-    chosen = sum_by_feature(bins, explained * usable[..., None]).argmax(-1)
+    chosen = _best_output(bins, feature, explained * usable[..., None])
     key = jnp.take_along_axis(effect, chosen[:, feature, None], axis=-1)[..., 0]
     key = jnp.where(categorical, jnp.where(usable, key, jnp.inf), 0)
     return usable, jnp.lexsort((key, jnp.broadcast_to(feature, key.shape)))
+
+
+def _best_output(
+    bins: Bins, feature: Int[Array, " bins"], explained: Float[Array, "w bins k"]
+) -> Int[Array, "w features"]:
+    """Summed in integers. A GPU adds floats in any order, and shards must break a tie alike."""
+    peak = jnp.zeros((len(explained), bins.n_features), explained.dtype)
+    peak = peak.at[:, feature].max(explained.max(axis=-1))
+    share = ratio(explained, peak[:, feature, None]) * (2**30 // bins.widest)
+    return sum_by_feature(bins, share.astype(jnp.int32)).argmax(-1)
