@@ -62,7 +62,8 @@ def _weigh_bins(
             weigh(cells.entries, stored, bins.n_bins),
             weigh(0 * cells.row_start[1:], h, 1),
         )
-        absent = total - jax.ops.segment_sum(mass, feature, len(first))
+        # Not `segment_sum`, whose rounding on GPUs could give each shard other bins.
+        absent = total - weigh(feature, mass, len(first)) / kernels.count_shards()
         return mass.at[first + bins.layout.absent].add(absent)
 
     by_feature = jax.lax.map(lambda column: weigh(column, h, bins.widest), bins.by_feature)
