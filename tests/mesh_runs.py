@@ -26,10 +26,13 @@ from sklearn.base import clone
 
 import jaxboost as jb
 from jaxboost.boosting import loop
+from jaxboost.boosting.evaluation import agreed
 from jaxboost.data import pooled_edges
 from jaxboost.data.edges import find_layout
 from jaxboost.data.pooling import Pooled
 from jaxboost.data.schema import Schema
+from jaxboost.kernels.sharded import ROWS, WHOLE, ShardedKernels
+from jaxboost.placement import choose_placement
 from tests.mesh_cases import SMALL, N, Where, groups, numbers, sparse_vectors, table, whole_set
 from tests.test_device_edges import awkward_columns
 
@@ -133,6 +136,18 @@ def jit_and_grad(where):
         run(0.5, *on_mesh)
 
 
+def devices_that_round_apart_stop_together(where):
+    kernels = ShardedKernels(None, choose_placement([None], **where.options).mesh)
+    apart = kernels.on_shards(lambda own: own, (ROWS,), WHOLE)(jnp.array([[1.0], [2.0]]))
+
+    def on_each(values):
+        return [shard.data.item() for shard in values.addressable_shards]
+
+    assert on_each(apart) == [1, 2]
+    assert on_each(jax.jit(partial(agreed, kernels))(apart)) == [1, 1]
+    assert jax.jit(jax.grad(lambda values: 3 * agreed(kernels, values).sum()))(jnp.ones(1)) == 3
+
+
 def link_with_extras(where):
     _, X, y = numbers(N, 8)
     loss = jb.Loss(jb.losses.squared.fn, link=lambda raw, size: raw * size)
@@ -212,6 +227,7 @@ ON_DEVICES = [
     groups_stay_on_their_shards,
     jit_and_grad,
     wrappers,
+    devices_that_round_apart_stop_together,
     link_with_extras,
 ]
 IN_PROCESSES = [table, sparse_vectors, groups, pooled_bins, disagreements]

@@ -13,9 +13,11 @@ from jaxtyping import Array, Float, Int
 
 from jaxboost.data.dataset import Data
 from jaxboost.data.padding import pad_rows
+from jaxboost.kernels.sharded import WHOLE, ShardedKernels
 from jaxboost.losses.loss import Loss
 from jaxboost.metrics import Metric, as_metric
 from jaxboost.model.linking import apply_link
+from jaxboost.placement import AXIS
 from jaxboost.pytrees import as_real, real_dtype
 from jaxboost.steps.binding import bind
 from jaxboost.steps.calling import (
@@ -67,6 +69,17 @@ class Best(NamedTuple):
         return Best(
             jnp.where(better, value, self.value), jnp.where(better, round_index, self.round)
         )
+
+
+def agreed(kernels: Any, values: Float[Array, "sets m"]) -> Float[Array, "sets m"]:
+    """The first device's values. GPUs can round a metric differently, but must stop together."""
+    if not isinstance(kernels, ShardedKernels):
+        return values
+
+    def of_first(own: Array) -> Array:
+        return jax.lax.psum(jnp.where(jax.lax.axis_index(AXIS) == 0, own, 0), AXIS)
+
+    return kernels.on_shards(of_first, (WHOLE,), WHOLE)(values)
 
 
 def has_stopped(stopping: Stopping, n_rounds: Any, best: Best) -> Any:

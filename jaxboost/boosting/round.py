@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxboost.boosting.derivatives import Derivatives, differentiate
-from jaxboost.boosting.evaluation import Best
+from jaxboost.boosting.evaluation import Best, agreed
 from jaxboost.boosting.linear import linear_step
 from jaxboost.boosting.one_tree import Fitted, fit_tree
 from jaxboost.boosting.problem import Problem
@@ -74,7 +74,7 @@ def boost_round(problem: Problem, state: State, rate: Float[Array, " k"]) -> tup
     values, best = jnp.zeros((0, 1), state.scores.dtype), state.best._replace(round=state.round)
     if problem.scorers:
         sets = zip(problem.scorers, state.eval_scores, strict=True)
-        values = jnp.stack([scorer.values(scores) for scorer, scores in sets])
+        values = agreed(problem.kernels, jnp.stack([s.values(scores) for s, scores in sets]))
         best = state.best.updated(problem.stopping, values, state.round)
     state = state.next_round()._replace(best=best)
     coef = None if state.descent is None else state.descent.coef
