@@ -177,5 +177,5 @@ def _newton_jvp(primals: tuple, tangents: tuple) -> Any:
     step_dot = jnp.where(zeroed, -coef_dot, rate[:, None] * newton + rate_dot[:, None] * whole)
     moves_dot = design.times(step_dot)
     if design.full is None:  # only a dense X can be traced
-        moves_dot += step[:, :-1] @ design_dot.dense.T
+        moves_dot += jnp.matmul(step[:, :-1], design_dot.dense.T, precision="highest")
     return (step, moves), (step_dot, moves_dot)

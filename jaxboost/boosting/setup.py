@@ -228,7 +228,7 @@ def _start_linear(columns: Columns, earlier: Any, intercept: Any) -> tuple[Desce
     if earlier is None:
         return start_descent(as_real(np.zeros((len(intercept), len(columns.scale) + 1)))), intercept
     coef = as_real(earlier.linear.coef * columns.scale)
-    moved = earlier.linear.coef @ (columns.centre - earlier.linear.centre)
+    moved = (earlier.linear.coef * (columns.centre - earlier.linear.centre)).sum(axis=-1)
     return start_descent(pad_rows(coef.T, len(coef.T) + 1, 0).T), as_real(intercept + moved)
 
 

@@ -69,7 +69,7 @@ def _solve(product: Any, change: Float[Array, " k"], arguments: tuple[Objective,
         own = jnp.abs(derivatives(*arguments)[1]).sum(axis=1)
         scale *= jnp.diag(hessian) > 1e-3 * own
     inverse = jnp.linalg.pinv(scale[:, None] * hessian * scale, rtol=1e-5)
-    return (scale[:, None] * inverse * scale) @ change
+    return jnp.matmul(scale[:, None] * inverse * scale, change, precision="highest")
 
 
 def _search(objective: Objective, margin: Array, guesses: Array, seed: Any, mixed: bool) -> Array:
