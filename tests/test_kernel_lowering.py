@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxboost as jb
+from jaxboost.kernels.sorting import FEW_ROWS
 from tests.test_kernels import categorical, squared
 
 PTX = "__gpu$xla.gpu.ptx"
@@ -38,6 +39,22 @@ def test_the_portable_fit_stays_on_the_device(kind):
         text, calls = lower(traced, platform)
         assert calls <= {eigh}
         assert ("xbf16>" in text) == (platform == "tpu")
+
+
+def test_losses_and_metrics_that_sort_stay_on_the_device():
+    """On a CPU, this many rows are sorted by Numba."""
+    rows = np.arange(len(TABLE))
+    assert len(rows) >= FEW_ROWS
+
+    def fit(X):
+        data = jb.Data(X, rows % 2, group=rows // 25)
+        options = {"eval_metric": ["auc", "ndcg"], "kernels": "xla", "verbose": 0}
+        return jb.fit("lambdarank", data, evals={"train": data}, **options).history
+
+    traced = jax.jit(fit).trace(X)
+    assert lower(traced, "cpu")[1]
+    assert not lower(traced, "cuda")[1]
+    assert not lower(traced, "tpu")[1]
 
 
 def test_the_cuda_fit_stays_on_the_device_and_refuses_a_cpu():
