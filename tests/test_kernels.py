@@ -170,7 +170,7 @@ def test_a_table_kept_only_by_row_gives_the_same_trees(monkeypatch):
 
     def train():
         with on_device_for("numba"):
-            bins = make_bins(*read_features(X), 256, choose_kernels("numba"), 2)
+            bins = make_bins(*read_features(X), 256, choose_kernels("numba", 2, "cpu"), 2)
         return bins, fit(X, y, weight=weight, **options)
 
     both, expected = train()
