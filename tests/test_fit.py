@@ -51,6 +51,13 @@ def test_early_stopping_predicts_with_the_best_round_of_the_last_set():
     assert_array_equal(model.predict(X), fit(n_estimators=model.best_iteration + 1).predict(X))
 
 
+def test_the_last_set_is_watched_whatever_its_name():
+    options = {"n_estimators": 500, "early_stopping_rounds": 7}
+    model = fit(evals={"train": EVALS["train"], "test": EVALS["valid"]}, **options)
+    assert list(model.history) == ["train", "test"]
+    assert_array_equal(model.history["test"]["loss"], fit(**options).history["valid"]["loss"])
+
+
 def test_the_last_metric_drives_early_stopping():
     def close(prediction, y):
         return (jnp.abs(prediction - y) < 1).mean()

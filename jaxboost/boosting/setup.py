@@ -90,7 +90,8 @@ def set_up(
     check_combination(loss, data, evals, params)
     placement, earlier = place_fit(data, evals, params), params.init_model
     with placement.active():
-        data, evals = jax.tree.map(lambda rows: whole_rows(rows, placement), (data, evals))
+        data = whole_rows(data, placement)
+        evals = {name: whole_rows(rows, placement) for name, rows in evals.items()}
         n_outputs, data = count_outputs(loss, data), _weigh_positives(data, params.scale_pos_weight)
         if earlier is not None:
             check_init_model(earlier, data, n_outputs, params)
