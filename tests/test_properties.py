@@ -1,7 +1,7 @@
 """What must hold for any table, loss and parameters.
 
-`JAXBOOST_RECIPES=100` adds 100 random recipes, of about twenty seconds each. To have Numba check every
-index too, give it a cache of its own, as it would otherwise load the unchecked kernels:
+`JAXBOOST_RECIPES=100` adds 100 random recipes, of about twenty seconds each. To have Numba check
+every index too, give it a cache of its own, as it would otherwise load the unchecked kernels:
 
     JAXBOOST_RECIPES=100 NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(mktemp -d) \\
         pytest tests/test_properties.py tests/test_damaged_models.py
