@@ -61,5 +61,15 @@ def from_dlpack(array: Any) -> Any:
     if len(getattr(array, "shape", ())) == 0:  # Arrow's columns export only some of their types
         return array
     if array.__dlpack_device__()[0] != _DLPACK_CPU:
-        return jnp.from_dlpack(array)
+        return _without_loss(array)
     return array if hasattr(array, "__array__") else np.from_dlpack(array)
+
+
+def _without_loss(array: Any) -> Any:
+    """On its device, or on the host if cutting it to 32 bits for JAX would change it."""
+    canonical = {t: jax.dtypes.canonicalize_dtype(t) for t in map(np.dtype, ("f8", "i8", "u8"))}
+    with jax.enable_x64(True):
+        whole = jnp.from_dlpack(array)
+        narrow = whole.astype(canonical.get(whole.dtype, whole.dtype))
+        exact = narrow.dtype == whole.dtype or jnp.array_equal(narrow, whole, equal_nan=True)
+        return narrow if exact else np.asarray(whole)

@@ -13,6 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxboost as jb
+from jaxboost.devices import from_dlpack
 from jaxboost.kernels.cpu import CpuKernels
 from jaxboost.placement import Placement
 from jaxboost.tree import binning
@@ -112,17 +113,29 @@ def test_an_array_on_an_accelerator_is_never_read_by_the_host_kernels(monkeypatc
         assert_array_equal(expected.apply(given), leaves)
 
 
+class Foreign:
+    def __init__(self, array):
+        self.array, self.shape = array, array.shape
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
+@pytest.mark.parametrize(
+    ("first", "stays"), [(0, True), (2**40, False), (0.0, True), (2.0**30, False)]
+)
+def test_an_accelerator_array_keeps_its_64_bits(first, stays, monkeypatch):
+    monkeypatch.setattr("jaxboost.devices._DLPACK_CPU", None)  # the CPU passes for an accelerator
+    values = first + np.arange(5)
+    found = from_dlpack(Foreign(values))
+    assert isinstance(found, jax.Array) == stays
+    assert found.tolist() == values.tolist()
+
+
 def test_an_array_that_speaks_only_dlpack_is_read_in_place():
-    class Foreign:
-        def __init__(self, array):
-            self.array, self.shape = array, array.shape
-
-        def __dlpack__(self, **options):
-            return self.array.__dlpack__(**options)
-
-        def __dlpack_device__(self):
-            return self.array.__dlpack_device__()
-
     data = jb.Data(Foreign(X), Foreign(Y))
     assert np.shares_memory(data.features[0], X)
     assert_array_equal(data.y, Y)
