@@ -100,7 +100,8 @@ def run_case(name, args):
 def add_ratios(table):
     seconds, rivals = table["later s"], table[~table.index.map(is_ours)]
     for xgboost in rivals.filter(like="xgboost", axis="index").index:
-        table["level"] = ~(table["loss"] > 1.01 * table.loc[xgboost, "loss"])
+        limit = 1.01 * table.loc[xgboost, "loss"]  # NaN for a job that gives no model
+        table["level"] = (table["loss"] <= limit) | np.isnan(limit)
         table["x xgboost"] = seconds[xgboost] / seconds
         table["x peer"] = rivals["later s"][table["level"]].min() / seconds
     table["x fastest"] = rivals["later s"].min() / seconds
