@@ -4,7 +4,7 @@
 
 Each library trains its own model on the same rows, with equal rounds and depth and a tree for each
 class, and predicts through the link. XGBoost uses `inplace_predict`. A time is the least of several
-calls. LightGBM, which is far slower, gets a fifth of the rows and its time is scaled up.
+calls. LightGBM, which is far slower, gets a fifth of a large batch and its time is scaled up.
 
 Columns:
     jaxboost, xgboost, lightgbm    microseconds for each row
@@ -141,7 +141,7 @@ def run(case, threads, clock):
         "xgboost": (contributions if case.shap else theirs.inplace_predict, X),
         "lightgbm": (
             functools.partial(light.predict, pred_contrib=case.shap, num_threads=threads),
-            X[: -(-case.rows // 5)],
+            X[: case.rows // 5] if case.rows > 10_000 else X,
         ),
     }
     times = {name: microseconds_a_row(*call, clock) for name, call in calls.items()}
