@@ -3,7 +3,8 @@
     python benchmarks/startup.py [--skip-first-run]
 
 Rows:
-    xgboost       the same script with XGBoost
+    xgboost       the same script with XGBoost, which imports scikit-learn and pandas if it can
+    xgb alone     the same, as if those two were not installed
     first run     as after installing: Numba and XLA compile
     new loss      a loss that has not been seen: XLA compiles
     seen before   both find their programs on disk
@@ -29,6 +30,10 @@ y = X[:, 0] * X[:, 1] + rng.normal(size=1000)
 XGBOOST = """
 import xgboost as xgb
 xgb.train({"learning_rate": 0.1}, xgb.DMatrix(X, y), 100).inplace_predict(X)
+"""
+WITHOUT_EXTRAS = """
+import sys
+sys.modules.update(sklearn=None, pandas=None)
 """
 JAXBOOST = """
 import jaxboost as jb
@@ -63,10 +68,15 @@ def main():
             environment["NUMBA_CACHE_DIR"] = os.path.join(folder, "numba")
         seconds(XGBOOST + IMPORTS, environment)
         first = seconds(JAXBOOST.format(0.5), environment)
-        times = {"xgboost": [], "first run": [] if args.skip_first_run else [first]}
+        times = {
+            "xgboost": [],
+            "xgb alone": [],
+            "first run": [] if args.skip_first_run else [first],
+        }
         times |= {"new loss": [seconds(JAXBOOST.format(0.25), environment)], "seen before": []}
         for _ in range(args.repeats):
             times["xgboost"].append(seconds(XGBOOST, environment))
+            times["xgb alone"].append(seconds(WITHOUT_EXTRAS + XGBOOST, environment))
             times["seen before"].append(seconds(JAXBOOST.format(0.5), environment))
     medians = {
         name: [statistics.median(column) for column in zip(*runs, strict=True)]
