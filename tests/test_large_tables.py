@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 import jaxboost as jb
 from jaxboost.steps.binding import bind
 from jaxboost.steps.curvature import derivatives, separable_parts
+from jaxboost.steps.objective import Objective
 from tests.plain import N, X, absolute, cross_entropy, fit, noise, poisson, rms
 
 K = 12
@@ -49,6 +50,21 @@ def test_a_changed_derivative_rule_is_used():
     y = X[:, 0] + noise() / 10
     whole, half = (fit(loss_that_pulls(s), X, y, **options).predict(X) for s in (1.0, 2.0))
     assert_allclose(half, whole / 2, rtol=1e-4)
+
+
+def test_a_changed_rule_of_a_root_is_used():
+    def gradient(slope):
+        def loss(pred, y):
+            root = jax.lax.custom_root(
+                lambda x: x - pred, 0.0, lambda f, x: x - f(x), lambda _, b: slope * b
+            )
+            return (root - y) ** 2
+
+        objective = bind(jb.Loss(loss), jb.Data(X[:20], np.ones(20)), None, 20)
+        return jax.jit(Objective.evaluate)(objective, jnp.zeros((1, 20)))[1]
+
+    assert_allclose(gradient(1.0), -2)
+    assert_allclose(gradient(3.0), -6)
 
 
 def test_tallied_labels_give_the_weighted_intercept():

@@ -21,6 +21,8 @@ from jax.tree_util import register_dataclass
 from jaxboost.pytrees import static
 
 _JAX = str(Path(jax.__file__).parent / "_src")
+_WRAPPERS = "custom_derivatives.py", "solves.py"  # the rules in these files call the user's
+_OPAQUE = "call_hi_primitive"  # Python code and rules that no jaxpr shows, as in `lax.custom_root`
 _REMEMBERED = 256
 _DERIVED: dict[tuple, "Program | None"] = {}
 
@@ -54,7 +56,8 @@ def trace(fn: Callable[..., Any], *args: Any) -> Traced:
     closed, results = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
     text = f"{closed.jaxpr}{jax.tree.structure((args, results))}"
     program = Program(hashlib.sha256(text.encode()).digest(), closed.jaxpr, results)
-    program = replace(program, keepable=" at 0x" not in text)
+    keepable = " at 0x" not in text and not uses_primitive(closed.jaxpr, {_OPAQUE})
+    program = replace(program, keepable=keepable)
     return Traced(list(closed.consts), _with_values(program, list(_values(closed.jaxpr))))
 
 
@@ -94,11 +97,11 @@ def _custom_rules(jaxpr: Any) -> list[str | None]:
     """Where in JAX each custom derivative rule is written, or None if it may be the user's."""
     rules = []
     for equation in jaxpr.eqns:
-        if "custom" in equation.primitive.name:
+        if "custom" in equation.primitive.name or equation.primitive.name == _OPAQUE:
             rule = equation.params.get("jvp_jaxpr_fun")
             place = rule.debug_info.func_src_info if rule else ""
-            # That one file has the wrappers around users' rules.
-            rules.append(place if _JAX in place and "custom_derivatives" not in place else None)
+            own = _JAX in place and not any(file in place for file in _WRAPPERS)
+            rules.append(place if own else None)
         rules += [rule for inner in _inner_jaxprs(equation) for rule in _custom_rules(inner)]
     return rules
 
