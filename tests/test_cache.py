@@ -83,6 +83,10 @@ def test_code_that_the_key_cannot_see_is_not_kept(folder):
     assert not list(folder.glob("*"))
 
 
+def test_jaxs_own_array_functions_are_kept(folder):
+    assert [call_anew(lambda x: jnp.searchsorted(x, x))[1] for _ in range(2)] == [True, False]
+
+
 @pytest.mark.parametrize("damage", ["cut", "flip", "swap", "nonsense", "shared", "file", "off"])
 def test_a_useless_cache_only_costs_a_compile(folder, damage, monkeypatch):
     call_anew(jnp.square)

@@ -22,7 +22,6 @@ from jaxboost.pytrees import static
 
 _JAX = str(Path(jax.__file__).parent / "_src")
 _WRAPPERS = "custom_derivatives.py", "solves.py"  # the rules in these files call the user's
-_OPAQUE = "call_hi_primitive"  # Python code and rules that no jaxpr shows, as in `lax.custom_root`
 _REMEMBERED = 256
 _DERIVED: dict[tuple, "Program | None"] = {}
 
@@ -56,7 +55,7 @@ def trace(fn: Callable[..., Any], *args: Any) -> Traced:
     closed, results = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
     text = f"{closed.jaxpr}{jax.tree.structure((args, results))}"
     program = Program(hashlib.sha256(text.encode()).digest(), closed.jaxpr, results)
-    keepable = " at 0x" not in text and not uses_primitive(closed.jaxpr, {_OPAQUE})
+    keepable = " at 0x" not in text and not any(map(_hides_code, _equations(closed.jaxpr)))
     program = replace(program, keepable=keepable)
     return Traced(list(closed.consts), _with_values(program, list(_values(closed.jaxpr))))
 
@@ -96,14 +95,27 @@ def _with_values(program: Program, values: list[Any]) -> Program:
 def _custom_rules(jaxpr: Any) -> list[str | None]:
     """Where in JAX each custom derivative rule is written, or None if it may be the user's."""
     rules = []
-    for equation in jaxpr.eqns:
-        if "custom" in equation.primitive.name or equation.primitive.name == _OPAQUE:
+    for equation in _equations(jaxpr):
+        if "custom" in equation.primitive.name or _hides_code(equation):
             rule = equation.params.get("jvp_jaxpr_fun")
             place = rule.debug_info.func_src_info if rule else ""
             own = _JAX in place and not any(file in place for file in _WRAPPERS)
             rules.append(place if own else None)
-        rules += [rule for inner in _inner_jaxprs(equation) for rule in _custom_rules(inner)]
     return rules
+
+
+def _hides_code(equation: Any) -> bool:
+    """Whether it may run code of the user's that no jaxpr shows, as `lax.custom_root` does."""
+    if equation.primitive.name != "call_hi_primitive":
+        return False
+    return not type(equation.params["_prim"]).__module__.startswith("jax._src.numpy")
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in _inner_jaxprs(equation):
+            yield from _equations(inner)
 
 
 def _to_bytes(value: Any) -> bytes:
@@ -132,11 +144,7 @@ def _values(jaxpr: Any) -> Iterator[Any]:
 
 
 def uses_primitive(jaxpr: Any, names: set[str]) -> bool:
-    return any(
-        equation.primitive.name in names
-        or any(uses_primitive(j, names) for j in _inner_jaxprs(equation))
-        for equation in jaxpr.eqns
-    )
+    return any(equation.primitive.name in names for equation in _equations(jaxpr))
 
 
 def largest_array(jaxpr: Any) -> tuple[int, ...]:
