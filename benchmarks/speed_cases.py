@@ -119,8 +119,10 @@ rivalled = partial(Case, libraries=EVERY)
 TRAINING = {
     "depth6": rivalled(1_000_000),
     "depth10": rivalled(1_000_000, params={"max_depth": 10}),
-    "ten_million": rivalled(10_000_000),
-    "wide": rivalled(50_000, table=partial(synthetic.dense, n_columns=2000)),
+    "ten_million": rivalled(10_000_000, params={"n_estimators": 50}),
+    "wide": rivalled(
+        50_000, table=partial(synthetic.dense, n_columns=2000), params={"n_estimators": 50}
+    ),
     "leaf_wise": rivalled(500_000, params=LEAF_WISE),
     "covertype": rivalled(ALL_ROWS, table="covertype"),
     "covertype7": rivalled(ALL_ROWS, tasks.softmax, "covertype"),

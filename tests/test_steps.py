@@ -137,3 +137,9 @@ def test_small_changes_compile_nothing(compilations):
     ):
         assert rms(train(**changes)[: N - 1] - first) > 0
         assert compilations == [], changes
+
+
+def test_absolute_loss_reaches_a_small_distant_group():
+    y = 1e4 * (X[:, 0] > 0.95) + noise()
+    predicted = fit(absolute, X, y).predict(X_NEW)
+    assert np.median(predicted[X_NEW[:, 0] > 0.97]) == pytest.approx(1e4, rel=0.01)

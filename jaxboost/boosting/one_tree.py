@@ -84,7 +84,8 @@ def gather_leaves(
 ) -> Leaves:
     g, h = (at.g, at.h) if draw is None else (at.g * draw, at.h * draw)
     totals = leaf_sums(problem.kernels, leaf, (g, h), n_nodes)
-    return Leaves(problem.objective, at.scores, output, leaf, draw, g, *totals, rules)
+    most_pull = penalties.most_pull(problem.params, at.typical, at.guards)
+    return Leaves(problem.objective, at.scores, output, leaf, draw, g, *totals, rules, most_pull)
 
 
 def solve_leaves(
@@ -93,11 +94,8 @@ def solve_leaves(
     """Leaf values, the learning rate included, and whether the Newton step was poor."""
     params, kernels, bounds = problem.params, problem.kernels, outline.bounds
     step = full_step(kernels, leaves, rate != 0) if problem.full_hessian else diagonal_step(leaves)
-    value, poor, changed = (
-        clip(step, bounds[:, 0], bounds[:, 1]),
-        jnp.bool_(False),
-        ~outline.ordered,
-    )
+    value = clip(step, bounds[:, 0], bounds[:, 1])
+    poor, changed = jnp.bool_(False), ~outline.ordered
     if params.step != "newton":
         # Refining costs passes over the rows, so a loss that needs none is only checked now and
         # then. Coupled leaves can overshoot together, however short their steps are, unless they
@@ -112,10 +110,8 @@ def solve_leaves(
             changed, clip(step * multiple[:, None], bounds[0, 0], bounds[0, 1]), value
         )
 
-    jumps, strength = (
-        ancestors(outline.left, params.max_depth),
-        penalties.path_smooth(params, problem.n_rows),
-    )
+    jumps = ancestors(outline.left, params.max_depth)
+    strength = penalties.path_smooth(params, problem.n_rows)
     if strength is not None:
         prior_rows = strength * _unexplained(problem, at, leaves)
         value = smooth_paths(

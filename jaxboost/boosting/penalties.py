@@ -17,6 +17,9 @@ from jaxboost.steps.safeguards import Safeguards
 AUTO_LAMBDA = 2.0
 AUTO_KINKED_LAMBDA = 15.0
 AUTO_CHILD_WEIGHT = 0.01
+# In typical rows' gradients.
+AUTO_PULL = 40.0
+# In rows.
 AUTO_PATH_SMOOTH = 300.0
 # Path smoothing and jitter fade on tables beyond this size, where trees rarely overfit.
 FADING_ROWS = 50_000
@@ -66,6 +69,12 @@ def typical_row(objective: Objective, g: Float[Array, "k n"], h: Float[Array, "k
     if objective.sample is None:
         return estimate
     return lax.cond((estimate.chance > 0).all(), lambda: estimate, lambda: over(objective, g, h))
+
+
+def most_pull(params: Params, typical: Typical, guards: Safeguards) -> Float[Array, " k"]:
+    """A kinked loss pulls no harder from afar, so an L2 penalty would hold back a distant group."""
+    one_row = jnp.sqrt(lax.stop_gradient(typical.chance * typical.average))
+    return jnp.where(guards.kinked & (params.reg_lambda is None), AUTO_PULL * one_row, jnp.inf)
 
 
 def make_rules(

@@ -28,6 +28,7 @@ class Leaves(NamedTuple):
         g: The gradient of the tree's outputs, sampling included.
         total_g: Its sum over each leaf.
         total_h: The same for the curvature.
+        most_pull: In a line search, the L2 penalty's slope grows no further than this.
     """
 
     objective: Objective
@@ -39,6 +40,7 @@ class Leaves(NamedTuple):
     total_g: Float[Array, "nodes w"]
     total_h: Float[Array, "nodes w"]
     rules: Rules
+    most_pull: Float[Array, " w"]
 
     def add_up(
         self, kernels: Kernels, *values: Float[Array, "m n"]

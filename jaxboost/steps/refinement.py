@@ -56,8 +56,9 @@ def refine(
 
 
 def _penalty_slope(leaves: Leaves, step: Float[Array, "nodes w"], multiple: Array | int) -> Array:
-    rules = leaves.rules
-    return (rules.l1 * jnp.abs(step)).sum(axis=1) + (rules.l2 * step**2).sum(axis=1) * multiple
+    rules, size = leaves.rules, jnp.abs(step)
+    pull = rules.l2 * size * jnp.reshape(multiple, (-1, 1))
+    return ((rules.l1 + jnp.where(pull > leaves.most_pull, leaves.most_pull, pull)) * size).sum(1)
 
 
 def _smooth_slope(kernels: Kernels, multiple: Array, arguments: tuple) -> Array:
