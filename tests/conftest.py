@@ -6,6 +6,20 @@ import os
 import jax
 import pytest
 
+from jaxboost.boosting.housekeeping import make_room_to_compile
+
+# The files that compile the most programs for each check, or start processes of their own.
+SLOW = {
+    "built_ins",
+    "classical",
+    "docs",
+    "large_tables",
+    "limits",
+    "mesh",
+    "objectives",
+    "own_loops",
+}
+
 # Nothing goes to the home folder, and a test that patches a constant gets no earlier program.
 os.environ["JAXBOOST_CACHE_DIR"] = ""
 if jax.__version_info__[:2] == (0, 10):  # it still has XLA's older code generator, which is quicker
@@ -18,6 +32,12 @@ def skip_optimisations(skip):
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(skip)
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.stem.removeprefix("test_") in SLOW:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compile_cheaply(request):
     # The tables are too small for optimised machine code to pay for itself.
@@ -28,6 +48,12 @@ def compile_cheaply(request):
     # Tracing makes millions of long-lived objects, which the collector would keep walking through.
     gc.freeze()
     gc.set_threshold(100_000)
+
+
+@pytest.fixture(autouse=True)
+def room_to_compile():
+    """Sooner than a fit would, so that programs are not dropped while a test counts them."""
+    make_room_to_compile(0.5)
 
 
 @pytest.fixture(scope="module")

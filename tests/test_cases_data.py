@@ -57,7 +57,9 @@ def test_d1_levels_match_by_value(levels, as_category):
 
 
 def test_d2_an_unseen_level_is_missing():
-    found = fit(TABLE, BY_LEVEL).predict(pd.DataFrame({"level": ["A", "bb", None], "x": 0.0}))
+    model = fit(TABLE, BY_LEVEL)
+    with pytest.warns(UserWarning, match="holds 'A', which counts as missing"):
+        found = model.predict(pd.DataFrame({"level": ["A", "bb", None], "x": 0.0}))
     assert_allclose(found, 9, atol=1e-3)
 
 
