@@ -2,11 +2,12 @@
 
 import gc
 import os
+from unittest import mock
 
 import jax
 import pytest
 
-from jaxboost.boosting.housekeeping import make_room_to_compile
+from jaxboost.boosting import housekeeping
 
 # The files that compile the most programs for each check, or start processes of their own.
 SLOW = {
@@ -53,7 +54,8 @@ def compile_cheaply(request):
 @pytest.fixture(autouse=True)
 def room_to_compile():
     """Sooner than a fit would, so that programs are not dropped while a test counts them."""
-    make_room_to_compile(0.5)
+    with mock.patch.object(housekeeping, "_CROWDED", 0.5):
+        housekeeping.make_room_to_compile()
 
 
 @pytest.fixture(scope="module")

@@ -11,15 +11,16 @@ from pathlib import Path
 import jax
 
 _MAPS, _LIMIT = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
+_CROWDED = 0.6
 _SECONDS_BETWEEN_COUNTS = 1.0  # counting takes milliseconds, and compiling a loop takes longer
 _last_count = time.monotonic()
 
 
-def make_room_to_compile(crowded: float = 0.6) -> None:
+def make_room_to_compile() -> None:
     """Drop JAX's compiled programs if they crowd the process. They compile again when needed."""
     global _last_count
     if time.monotonic() - _last_count < _SECONDS_BETWEEN_COUNTS or not _LIMIT.exists():
         return
     _last_count = time.monotonic()
-    if _MAPS.read_bytes().count(b"\n") > crowded * int(_LIMIT.read_text()):
+    if _MAPS.read_bytes().count(b"\n") > _CROWDED * int(_LIMIT.read_text()):
         jax.clear_caches()
