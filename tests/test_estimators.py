@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import sklearn
 from joblib.externals.loky import get_reusable_executor
@@ -341,3 +342,17 @@ def test_d9_threads_and_processes_give_the_same_models_as_alone():
         np.testing.assert_array_equal(search(2), search(1))
     finally:
         get_reusable_executor().shutdown()
+
+
+def test_a_clone_keeps_its_mesh():
+    mesh = jax.make_mesh((1,), ("rows",))
+    assert clone(jb.Regressor(mesh=mesh)).get_params()["mesh"] == mesh
+
+
+def test_an_index_that_arrow_has_stored_is_no_feature():
+    frame = pd.DataFrame({"x": np.arange(30.0)}).query("x % 7 != 2")
+    stored = pa.Table.from_pandas(frame)
+    assert stored.num_columns == 2
+    model = jb.Regressor(n_estimators=2, verbose=0).fit(stored, frame["x"])
+    assert model.feature_names_in_.tolist() == ["x"]
+    assert model.predict(stored).tolist() == model.predict(frame).tolist()

@@ -17,7 +17,7 @@ import jaxboost as jb
 from jaxboost.data import wide
 from jaxboost.data.features import read_features
 from jaxboost.data.matrix import as_matrix, to_device
-from jaxboost.kernels import _PORTABLE, choose_kernels
+from jaxboost.kernels import _BY_NAME, choose_kernels
 from jaxboost.kernels.cpu import columns, workspace
 from jaxboost.kernels.xla import pool
 from jaxboost.tree.binning import make_bins
@@ -244,7 +244,7 @@ PAIRS = [
 
 @pytest.mark.parametrize(("case", "other"), PAIRS)
 def test_both_kernels_grow_and_predict_alike(case, other, monkeypatch):
-    monkeypatch.setitem(_PORTABLE, "cuda", CUDA)
+    monkeypatch.setitem(_BY_NAME, "cuda", CUDA)
     rows, params = CASES[case]
     fast, portable = assert_kernels_agree(*rows, other, **params)
     assert fast.forest.size.min() > 7

@@ -3,7 +3,7 @@
 import numbers
 from typing import Any
 
-import narwhals as nw
+import narwhals.stable.v2 as nw
 import numpy as np
 from jaxtyping import Int
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import narwhals as nw
+import narwhals.stable.v2 as nw
 import numpy as np
 from jaxtyping import Float
 from narwhals.exceptions import DuplicateError
@@ -40,8 +40,14 @@ def as_table(X: Any) -> nw.DataFrame[Any] | None:
 
 def table_columns(table: nw.DataFrame[Any]) -> dict[str, nw.Series[Any]]:
     """The feature columns, by name."""
-    named = zip(_clean_names(table.columns), table.iter_columns(), strict=True)
+    named: Any = zip(_clean_names(table.columns), table.iter_columns(), strict=True)
     return {name: series for name, series in named if not _STORED_INDEX.fullmatch(name)}
+
+
+def without_stored_index(table: nw.DataFrame[Any]) -> Any:
+    """The user's own kind of table, with only the feature columns."""
+    stored = [name for name in table.columns if _STORED_INDEX.fullmatch(str(name))]
+    return (table.drop(stored) if stored else table).to_native()
 
 
 def learn_table(

@@ -145,7 +145,9 @@ class Estimator(Parameterised):
             same = names is None and X.shape[1:] == (self.n_features_in_,)
         else:
             same = names is not None and table.columns == names.tolist()
-        return X if same else validate_data(self, X, reset=False, skip_check_array=True)
+        if same:
+            return X
+        return validate_data(self, check_features(X, self), reset=False, skip_check_array=True)
 
     def _rows(self, X: Any, base_margin: Any = None, extras: Any = None, **named: Any) -> Data:
         """Rows to predict."""

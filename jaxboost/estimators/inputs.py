@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.utils import check_array
 
 from jaxboost.data.dataset import Data
-from jaxboost.data.tables import as_table, table_columns
+from jaxboost.data.tables import as_table, table_columns, without_stored_index
 from jaxboost.devices import from_dlpack
 
 
@@ -21,8 +21,10 @@ def check_features(X: Any, estimator: Any) -> Any:
     if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "biuf":
         return X  # the check takes as long as predicting hundreds of rows
     X = from_dlpack(X)
-    if isinstance(X, jax.Array | np.ma.MaskedArray) or as_table(X) is not None:
+    if isinstance(X, jax.Array | np.ma.MaskedArray):
         return X
+    if (table := as_table(X)) is not None:
+        return without_stored_index(table)
     return check_array(
         X, accept_sparse=True, dtype=None, ensure_all_finite=False, estimator=estimator
     )

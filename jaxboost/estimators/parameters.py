@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 import cloudpickle
 import jax
+from jax.sharding import Mesh
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
@@ -56,10 +57,10 @@ class Parameterised(BaseEstimator):
         return tags
 
     def __sklearn_clone__(self) -> Self:
-        device = vars(self).get("device")
-        if not isinstance(device, jax.Device):  # which cannot be copied, so the copy has its name
+        held = {k: v for k, v in vars(self).items() if isinstance(v, jax.Device | Mesh)}
+        if not held:  # devices cannot be copied, so `__getstate__` leaves them out of a copy
             return super().__sklearn_clone__()
-        return copy.copy(self).__sklearn_clone__().set_params(device=device)
+        return copy.copy(self).__sklearn_clone__().set_params(**held)
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())

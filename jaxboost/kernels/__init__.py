@@ -8,7 +8,7 @@ from jaxboost.kernels.interface import Kernels
 from jaxboost.kernels.xla import XlaKernels
 from jaxboost.native import thread_count
 
-_PORTABLE = {
+_BY_NAME = {
     "auto": XlaKernels(),
     "xla": XlaKernels(),
     "xla-scatter": XlaKernels(method="scatter"),
@@ -26,4 +26,4 @@ def choose_kernels(
         return CpuKernels(thread_count(n_jobs))
     if name == "numba":
         raise ValueError(f"kernels='numba' runs on a CPU, not on {platform!r}. Use kernels='auto'.")
-    return _PORTABLE[name]
+    return _BY_NAME[name]
