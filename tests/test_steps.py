@@ -143,3 +143,13 @@ def test_absolute_loss_reaches_a_small_distant_group():
     y = 1e4 * (X[:, 0] > 0.95) + noise()
     predicted = fit(absolute, X, y).predict(X_NEW)
     assert np.median(predicted[X_NEW[:, 0] > 0.97]) == pytest.approx(1e4, rel=0.01)
+
+
+def test_a_bad_target_is_named_when_only_the_rate_is_differentiated():
+    y = np.where(np.arange(N) == 7, np.nan, X[:, 0])
+
+    def total(rate):
+        return fit(squared, X, y, learning_rate=rate, n_estimators=1).predict(X).sum()
+
+    with pytest.raises(ValueError, match="y is nan in row 7"):
+        jax.grad(total)(0.1)

@@ -21,7 +21,7 @@ def check_start(
     objective: Objective, scores: Float[Array, "k n"], data: Data, training: bool = True
 ) -> None:
     """An evaluation set needs no gradient, and a correlation has no value before the first tree."""
-    if is_transforming() or is_traced((objective, scores)):
+    if is_transforming() and is_traced(inspect(objective, scores)):
         return
 
     def find_broken(objective: Objective) -> Bool[np.ndarray, " n"]:
