@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxboost as jb
+from jaxboost.boosting import loop
 from tests.plain import X, absolute, fit, logistic, noise, rms, squared
 
 Y = np.sin(3 * X[:, 0]) + 0.1 * noise() + 0.5
@@ -39,9 +40,22 @@ def test_tiny_targets_suit_a_loss_on_their_logarithm():
     assert rms(fit(gamma, X, 1e-20 * np.exp(Y)).predict(X) - np.log(1e-20) - Y) < 0.1
 
 
-def test_labels_coded_for_another_loss_are_refused():
+@pytest.mark.parametrize("chunk", [1, 2, 30, 99])
+def test_labels_coded_for_another_loss_are_refused(chunk, monkeypatch):
+    # The clock decides after which rounds a fit is checked.
+    monkeypatch.setattr(loop, "_next_count", lambda *_: chunk)
     with pytest.raises(FloatingPointError, match=r"unbounded below.*-1 and 1"):
         fit(logistic, X, np.where(X[:, 0] > -0.5, 1, -1))
+
+
+def test_a_density_ratio_is_learned_although_single_rows_are_unbounded():
+    def least_squares_ratio(pred, y):
+        return jnp.where(y == 1, -pred, pred**2 / 2)
+
+    odds = 1 + 0.6 * X[:, 0]
+    y = 1 * (np.random.default_rng(2).uniform(size=len(X)) < odds / (1 + odds))
+    model = fit(least_squares_ratio, X, y, max_depth=2, min_child_samples=200, n_estimators=40)
+    assert rms(model.predict(X) - odds) < 0.6 * odds.std()
 
 
 def test_a_bounded_loss_may_fall_a_long_way():

@@ -94,9 +94,13 @@ def run_in_chunks(
         ):
             return
         seconds = max(gather(getattr(problem.kernels, "mesh", None), seconds))  # chunks must match
-        speed = count / seconds
-        wanted = max(_CHUNK_SECONDS * speed, min(_FEW_ROUNDS, _FEW_ROUNDS_SECONDS * speed))
-        count = max(1, min(16 * count, int(wanted)))
+        count = _next_count(count, seconds)
+
+
+def _next_count(count: int, seconds: float) -> int:
+    speed = count / seconds
+    wanted = max(_CHUNK_SECONDS * speed, min(_FEW_ROUNDS, _FEW_ROUNDS_SECONDS * speed))
+    return max(1, min(16 * count, int(wanted)))
 
 
 def run_whole(

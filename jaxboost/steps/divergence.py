@@ -63,7 +63,8 @@ def _refuse_runaway(
     first = _add_up(inspect(objective, start)[0])
     if not total < -_RUNAWAY * abs(first):
         return
-    if _add_up(inspect(objective, start + _FAR * (scores - start))[0]) < _FAR / 2 * total:
+    far = start + _FAR * (scores - start)
+    if not jnp.isfinite(far).all() or _add_up(inspect(objective, far)[0]) < _FAR / 2 * total:
         raise FloatingPointError(
             f"After {n_rounds} rounds the total loss has gone from {first:.3g} to {total:.3g}, and "
             "for some rows it is unbounded below. Check that y is coded as the loss expects, such "

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxboost.kernels.gain import ratio
 
-_FARTHEST = 1e30
+FARTHEST = 1e30  # a search that gets this far has found no crossing
 
 
 class Crossing(NamedTuple):
@@ -78,7 +78,7 @@ def find_crossing(
         use_secant = (high <= 4 * low) & jnp.isfinite(secant) & (b.count % 3 != 2)
         within = jnp.where(use_secant, jnp.clip(secant, low + margin, high - margin), middle)
         trial = jnp.where((low > 0) & (high < jnp.inf), within, outside)
-        done = b.done | accepted | closed | (low > _FARTHEST)
+        done = b.done | accepted | closed | (low > FARTHEST)
         first_slope = jnp.where(first, s, b.first_slope)
         trial = jnp.where(done, best, trial)
         return _Bracket(

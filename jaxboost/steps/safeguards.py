@@ -15,7 +15,7 @@ from jaxboost.kernels.cpu.programs import kept
 from jaxboost.kernels.gain import ratio
 from jaxboost.steps.curvature import derivatives
 from jaxboost.steps.implicit import as_root, search, solve_each
-from jaxboost.steps.line_search import find_crossing, slopes_along
+from jaxboost.steps.line_search import FARTHEST, find_crossing, slopes_along
 from jaxboost.steps.objective import Objective, finite_or_zero
 
 _REACHES_PER_STEP = 16.0
@@ -113,6 +113,9 @@ def _survey(point: _Point, guess: Float[Array, " k"]) -> tuple[Array, Array, Arr
             tolerance=tolerance,
             max_trials=60,
         ).distance
+        # Rows whose own loss falls for ever may keep the slope from halving. That is no length.
+        found = reach <= FARTHEST
+        reach, moved = jnp.where(found, reach, 0), moved & found
         # A little beyond it, since a kinked loss may have its very kinks at the reach.
         distance = 1.25 * reach[:, None]
         actual, expected = finite_or_zero(point.slopes(distance, moved)) + size, h * distance
