@@ -156,7 +156,7 @@ def plot_loss(
 
     def mean_loss(score: Any, curvature: bool = False) -> Any:
         raw = jnp.zeros((k or 1, len(y)), score.dtype).at[output].set(score)
-        return objective.terms(raw, curvature=curvature).mean()
+        return objective.terms(raw, curvature=curvature).sum() / objective.total_weight
 
     curves = {"loss": mean_loss, "gradient": jax.grad(mean_loss)}
     if objective.has_hessian:

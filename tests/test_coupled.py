@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxboost as jb
-from jaxboost.steps.binding import size_classes
+from jaxboost.steps.groups import size_classes
 from tests.plain import CONSTANT, X_NEW, N, X, fit, noise, rms
 
 GROUP = np.random.default_rng(1).permutation(N) // 10
@@ -37,7 +37,7 @@ def test_one_huge_group_does_not_inflate_the_small_ones():
 
     rng, n = np.random.default_rng(1), 100_000
     group = rng.permutation(np.maximum(np.arange(n) - n // 2, 0) // 4)
-    assert sum(rows.size for rows, _ in size_classes(group)) < 2 * n
+    assert sum(rows.size for rows, *_ in size_classes(group)) < 2 * n
     features = rng.uniform(-1, 1, (n, 3))
     y = features[:, 0] + 10 * rng.normal(size=n)[group]
     model = fit(jb.Loss(within, scope="group"), features, y, group=group, n_estimators=40)

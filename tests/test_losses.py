@@ -245,6 +245,24 @@ def test_ranking_values_ignore_padding():
             assert found == 0 and not gradient.any()
 
 
+@pytest.mark.parametrize(("centre", "spread"), [(0, 1), (16, 2), (-500, 40)])
+def test_lambdarank_pulls_as_a_loop_over_pairs_does(centre, spread):
+    n, own = 50, np.random.default_rng(1)
+    pred = np.sort(own.normal(centre, spread, n).astype(np.float32))[::-1].astype(float)
+    y, weight = own.integers(0, 4, n) * 1.0, own.uniform(0.5, 2, n)
+    worth = np.where(np.arange(n) < 32, 1 / np.log2(np.arange(n) + 2), 0)
+    gains = (2**y - 1) / (np.sort(2**y - 1)[::-1] @ worth)
+    expected, total = np.zeros(n), 0
+    for good, bad in np.argwhere(y[:, None] > y):
+        swap = (gains[good] - gains[bad]) * abs(worth[good] - worth[bad])
+        pull = swap / (0.01 + abs(pred[good] - pred[bad])) * special.expit(pred[bad] - pred[good])
+        expected[[good, bad]] += np.array([-pull, pull]) * (weight[good] + weight[bad]) / 2
+        total += 2 * pull
+    order = own.permutation(n)
+    found = jax.jit(jax.grad(losses.lambdarank.fn))(pred[order], y[order], y >= 0, weight[order])
+    close(found, expected[order] * np.log2(1 + total) / total, atol=1e-6)
+
+
 @pytest.mark.parametrize("loss", [losses.pairwise, losses.lambdarank])
 def test_a_large_group_needs_linear_memory(loss):
     ones = np.ones(2**15, np.float32)

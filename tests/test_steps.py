@@ -139,6 +139,19 @@ def test_small_changes_compile_nothing(compilations):
         assert compilations == [], changes
 
 
+def test_slightly_different_groups_compile_nothing(compilations):
+    def train(n, size):
+        data = jb.Data(X[:n], X[:n, 0] > 0, group=np.arange(n) // size)
+        return fit("listwise", data, None, evals={"train": data}, n_estimators=5).predict(X)
+
+    first = train(N, 39)
+    assert compilations
+    compilations.clear()
+    for n, size in [(N - 1, 39), (N - 30, 39), (N, 38)]:
+        assert rms(train(n, size) - first) > 0
+        assert compilations == [], (n, size)
+
+
 def test_absolute_loss_reaches_a_small_distant_group():
     y = 1e4 * (X[:, 0] > 0.95) + noise()
     predicted = fit(absolute, X, y).predict(X_NEW)

@@ -11,7 +11,7 @@ from jaxboost.boosting.penalties import Typical, typical_row
 from jaxboost.boosting.problem import Problem
 from jaxboost.steps import safeguards
 from jaxboost.steps.curvature import derivatives
-from jaxboost.steps.noise import noise
+from jaxboost.steps.noise import shaken
 from jaxboost.steps.safeguards import Safeguards
 
 
@@ -48,7 +48,7 @@ def differentiate(problem: Problem, state: Any, rate: Float[Array, " k"]) -> Der
     objective, params = problem.objective, problem.params
     scores, guards = state.scores, state.guards
     if objective.coupled:
-        scores += state.jitter * noise(objective.identity, params.random_state, scores)
+        scores = shaken(scores, state.jitter, objective.identity, params.random_state)
     seed = params.random_state + (state.round.astype(jnp.uint32) << 12)
     g, h = derivatives(objective, scores, params.hessian != "auto", seed)
     if len(g) > 1:  # an output that does not learn should not choose splits

@@ -70,10 +70,7 @@ def linear_step(
 
 def _penalties(problem: Problem) -> tuple[Float[Array, " f+1"], Float[Array, " f+1"]]:
     """As in XGBoost, penalties are set against the mean loss. The bias has none."""
-    objective, params, scale = problem.objective, problem.params, problem.columns.scale
-    total = objective.weight.sum()
-    if objective.coupled:
-        total = sum(1 if batch.rows is None else len(batch.rows) for batch in objective.batches)
+    total, params, scale = problem.objective.total_weight, problem.params, problem.columns.scale
     l2 = 0 if params.reg_lambda is None else params.reg_lambda
     per_unit = jnp.append(1 / scale, 0)
     return total * params.reg_alpha * per_unit, total * l2 * per_unit * per_unit

@@ -34,7 +34,7 @@ from jaxboost.steps import diagnostics
 from jaxboost.steps.binding import bind
 from jaxboost.steps.centring import Shift
 from jaxboost.steps.inspection import moved_by
-from jaxboost.steps.noise import noise
+from jaxboost.steps.noise import shaken
 from jaxboost.steps.objective import Objective
 
 
@@ -92,7 +92,7 @@ def check_first_round(
     """Check the loss where the first round will differentiate it. Returns jitter and intercept."""
     jitter = start.choose_jitter(objective, scores)
     if objective.coupled:
-        scores = scores + jitter * noise(objective.identity, params.random_state, scores)
+        scores = shaken(scores, jitter, objective.identity, params.random_state)
     diagnostics.check_start(objective, scores, data)
     if params.step == "newton":
         diagnostics.check_newton(objective, scores)

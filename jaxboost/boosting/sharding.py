@@ -105,7 +105,7 @@ def _gather_all(batch: Batch, shards: Shards) -> Batch:
 
 def _shard_groups(batch: Batch, shards: Shards) -> Batch:
     """Each shard makes the calls of its own groups, and spare ones to match the others' number."""
-    home, rows = np.divmod(shards.place[batch.rows], shards.size)
+    home, rows = np.divmod(shards.place[batch.rows[batch.real]], shards.size)
     counts = np.bincount(home[:, 0], minlength=shards.mesh.size)
     real = np.arange(np.max(counts)) < counts[:, None]
     call = np.zeros(real.shape, np.int32)

@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, Shaped, UInt32
 
-from jaxboost.kernels.cpu.radix import radix_order
+from jaxboost.kernels.cpu.radix import SHORT_LIST, order_by_counting, radix_order
 
 FEW_ROWS = 2048  # below this, XLA is as quick as a call into Numba
 
@@ -43,6 +43,8 @@ def _order(*words: UInt32[Array, "lists n"]) -> Int[Array, "lists n"]:
         return lax.sort((*words, lax.broadcasted_iota(np.int32, shape, 1)), num_keys=len(words))[-1]
 
     def on_cpu() -> Array:
+        if n <= SHORT_LIST and len(words) == 1:
+            return order_by_counting(words[0])
         which = lax.broadcasted_iota(np.uint32, shape, 0)
         keys = [(which.ravel(), (lists - 1).bit_length())] * (lists > 1)
         order = radix_order(keys + [(word.ravel(), 32) for word in words])

@@ -1,23 +1,28 @@
 """Losses that order the rows of each group by relevance. Rows of weight zero are left out."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
+from jaxboost.kernels.sorting import argsort
 from jaxboost.losses import checks
 from jaxboost.losses.loss import Loss
-from jaxboost.losses.numerics import clip_value
 from jaxboost.metrics.ranking import discount, gain
 
 Column = Float[Array, " n"]
 Mask = Bool[Array, " n"]
+Pairs = Float[Array, "#k #n"]
 Scalar = Float[Array, ""]
 
 # These two keep the work linear in the size of a group.
 _BLOCK = 512
 _TOP = 32
+
+_BAND = 32.0  # of scores; the square of its exp fits in float32
 
 
 def _check_relevance(y: np.ndarray) -> None:
@@ -46,36 +51,42 @@ def _pairwise(pred: Column, y: Column, mask: Mask, weight: Column) -> Scalar:
     return jnp.sum(loss) / jnp.maximum(jnp.sum(pairs), 1)
 
 
+def _exp_of_pairs(pred: Column, top: Int[Array, " k"]) -> tuple[Pairs, Pairs]:
+    """exp of a top row's score and of one no higher, over a common factor, with no exp a pair."""
+    band = jnp.round(lax.stop_gradient(pred) / _BAND)
+    within, apart = jnp.exp(pred - _BAND * band), band[top, None] - band
+    return within[top, None], within * jnp.where(apart == 0, 1, (apart == 1) * math.exp(-_BAND))
+
+
 def _lambdarank(pred: Column, y: Column, mask: Mask, weight: Column) -> Scalar:
     """1 − NDCG in value, with the derivatives of a pairwise loss weighted by changes in NDCG."""
     mask, k = mask & (weight > 0), min(len(pred), _TOP)
     score = lax.stop_gradient(pred)
-    top = lax.top_k(jnp.where(mask, score, -jnp.inf), k)[1]
-    place = jnp.arange(k)
-    position = jnp.full(len(pred), k).at[top].set(place)
-    worth = discount(position, k).astype(pred.dtype)
+    top = argsort(jnp.where(mask, -score, jnp.inf))[:k]
+    top_worth = discount(jnp.arange(k), k).astype(pred.dtype)
+    worth = jnp.zeros_like(score).at[top].set(top_worth)
     gains = jnp.where(mask, gain(y, jnp.max(y, where=mask, initial=0)), 0)
-    ideal = jnp.sum(lax.top_k(gains, k)[0] * worth[top])
+    ideal = jnp.sum(gains[argsort(-gains)[:k]] * top_worth)
     gains = gains / jnp.where(ideal > 0, ideal, 1)
 
     # Each of the top k rows is paired with every row below it.
     gap, gain_gap = score[top, None] - score, gains[top, None] - gains
-    swap = jnp.abs(gain_gap) * (worth[top, None] - worth)
-    swap = jnp.where((place[:, None] < position) & mask, swap, 0)
+    swap = jnp.abs(gain_gap) * jnp.maximum(top_worth[:, None] - jnp.where(mask, worth, 1), 0)
     # As in LightGBM and XGBoost, close pairs count more and a group's total pull is damped.
-    tied = (gap == 0) & mask
-    swap = jnp.where(jnp.all(tied[0] == mask), swap, swap / (0.01 + jnp.abs(gap)))
-    wrong_by = jnp.sign(gain_gap) * (pred - pred[top, None])
-    odds = jnp.exp(clip_value(wrong_by, 30))  # cheaper to differentiate than a softplus
-    # On a CPU, XLA vectorises only a sum over the first axis. The maximum keeps the two sums apart.
-    pulls = lax.stop_gradient(swap * odds / (1 + odds)).sum(axis=0)
-    pull = 2 * jnp.maximum(pulls, 0).sum() + 1e-10
-    surrogate = jnp.sum(swap * (weight[top, None] + weight) / 2 * jnp.log(1 + odds))
+    differ = jnp.any(mask & (score != score[top[0]]))
+    swap /= jnp.where(differ, 0.01, 1) + jnp.abs(gap)
+    (upper, lower), in_order = _exp_of_pairs(pred, top), gain_gap > 0
+    wrong = jnp.where(in_order, lower, upper) / (upper + lower)
+    pull = 2 * jnp.sum(lax.stop_gradient(swap * wrong)) + 1e-10
+    # The logistic loss of each pair, but for a constant.
+    logistic = jnp.log(upper + lower) - jnp.where(in_order, pred[top, None], pred)
+    surrogate = jnp.sum(swap * (weight[top, None] / 2 + weight / 2) * logistic)
     surrogate *= jnp.log1p(pull) / (pull * jnp.log(2))
 
     # Tied rows share their gains, so the order of the input earns nothing.
+    tied = (gap == 0) & mask
     shared = jnp.sum(tied * gains, axis=1) / jnp.maximum(jnp.sum(tied, axis=1), 1)
-    ndcg = jnp.where(ideal > 0, jnp.sum(shared * worth[top], where=mask[top]), 1)
+    ndcg = jnp.where(ideal > 0, jnp.sum(shared * top_worth, where=mask[top]), 1)
     group_weight = jnp.sum(weight, where=mask) / jnp.maximum(jnp.sum(mask), 1)
     return group_weight * (1 - ndcg) + (surrogate - lax.stop_gradient(surrogate))
 

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ from jaxboost.steps.calling import (
     shapes,
     trace_explained,
 )
+from jaxboost.steps.groups import size_classes
 from jaxboost.steps.objective import Batch, Objective
 from jaxboost.steps.tracing import (
     Traced,
@@ -32,7 +34,6 @@ from jaxboost.steps.tracing import (
 )
 
 _SAMPLE_ROWS, _SAMPLE_GROUPS = 8192, 32
-_FREE_PADDING = 16_384
 _NOT_A_VECTOR = re.compile("Too many indices|0-d|dimension 0|unsized")
 _VECTOR_CURES = {
     "row": "It sees one row: sum over outputs with .sum(), and give jb.Loss(fn, n_outputs=K) if "
@@ -66,10 +67,10 @@ def bind(loss: Loss, data: Data, n_outputs: int | None, size: int, params: Any =
         return _trace_batch(loss, data.extras, n_outputs, params, inputs, rows, n)
 
     if scope == "group":
-        batches = [
-            make_batch(jax.tree.map(lambda a, rows=rows: a[rows], arrays) | {"mask": mask}, rows)
-            for rows, mask in size_classes(data.group)
-        ]
+        batches = []
+        for rows, mask, real in size_classes(data.group):
+            inputs = jax.tree.map(itemgetter(rows), arrays) | {"mask": mask}
+            batches.append(make_batch(inputs, rows)._replace(real=real))
     else:
         batches = [make_batch(arrays)]
     if scope == "row":
@@ -107,12 +108,12 @@ def _sample_rows(weight: Any) -> Any:
 
 def _sample_groups(batches: list[Batch]) -> tuple[Any, ...]:
     """The rows and inputs of evenly spaced groups of the fullest size class, if it has enough."""
-    batch = max(batches, key=lambda batch: batch.inputs["mask"].sum())
-    n_groups, length = batch.rows.shape
-    stride = n_groups // max(_SAMPLE_GROUPS, _SAMPLE_ROWS // length)
-    if stride < 2:
+    batch = max(batches, key=lambda batch: batch.inputs["mask"][batch.real].sum())
+    n_groups, wanted = batch.real.sum(), max(_SAMPLE_GROUPS, _SAMPLE_ROWS // batch.rows.shape[1])
+    if n_groups < 2 * wanted:
         return ()
-    return batch.rows[::stride].ravel(), jax.tree.map(lambda a: a[::stride], batch.inputs)
+    chosen = np.arange(wanted) * n_groups // wanted
+    return batch.rows[chosen].ravel(), jax.tree.map(itemgetter(chosen), batch.inputs)
 
 
 def rebind(objective: Objective, loss: Loss, n_outputs: int | None) -> Objective:
@@ -228,23 +229,3 @@ def _trace_hessian(fn: Traced, pred: Any, inputs: Any, params: Any) -> Traced | 
         return trace(second, pred, shapes(fn.constants), inputs, params)
     except (NotImplementedError, TypeError, ValueError):  # each is how some operation refuses
         return None
-
-
-def size_classes(group: Any) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For groups of like size: their rows, padded with the last, and the mask.
-
-    Sizes in a class are within a factor of two. But each class compiles the loss again, so small
-    groups share one as far as that takes little padding.
-    """
-    order, sizes = np.argsort(group, kind="stable").astype(np.int32), np.bincount(group)
-    starts, classes = np.cumsum(sizes) - sizes, np.ceil(np.log2(np.maximum(sizes, 4)))
-    for shared in range(7, 2, -1):
-        if np.sum(classes <= shared) * 2**shared <= len(group) + _FREE_PADDING:
-            classes = np.maximum(classes, shared)
-            break
-    batches = []
-    for size_class in np.unique(classes):
-        size, start = sizes[classes == size_class, None], starts[classes == size_class, None]
-        place = np.arange(np.max(size))
-        batches.append((order[start + np.minimum(place, size - 1)], place < size))
-    return batches

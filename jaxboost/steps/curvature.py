@@ -45,33 +45,33 @@ def derivatives(
         hessian = jax.hessian(lambda pred, *rest: fn(pred[None], *rest))
         h = (objective.weight * jax.vmap(hessian, (0, 0, None))(rows[0][0], *rows[1:]))[None]
     else:
-        slope, product = _linearize(objective, scores)
-        h = _probe(objective, product, scores, k if exact else min(k, FEW_OUTPUTS), seed)
+        colours = k if exact else min(k, FEW_OUTPUTS)
+        slope, h = objective.run(partial(_probe, objective, scores, colours, seed))
         g = slope if fn.program.jaxpr is batch.fn.program.jaxpr else None  # one pass serves both
     return finite_or_zero(objective.evaluate(scores)[1] if g is None else g), finite_or_zero(h)
 
 
 def _probe(
-    objective: Objective, product: Callable[[Array], Array], like: Array, colours: int, seed: Any
-) -> Float[Array, "k n"]:
-    """Each probe is a Hessian-vector product on the outputs of one colour.
+    objective: Objective, scores: Array, colours: int, seed: Any
+) -> tuple[Float[Array, "k n"], Float[Array, "k n"]]:
+    """The gradient and the diagonal, from a Hessian-vector product for each colour of outputs.
 
-    Where it covers entries that are coupled, random signs make their cross terms cancel in a
+    Where one covers entries that are coupled, random signs make their cross terms cancel in a
     node's sum.
     """
-    k = len(like)
+    (slope, product), k = _linearize(objective, scores), len(scores)
     repeats = _COUPLED_PROBES if objective.coupled and objective.sample is None else 1
 
     def probe(index: Array, total: Array) -> Array:
-        vector = jnp.broadcast_to(jnp.arange(k)[:, None] % colours == index % colours, like.shape)
-        vector = vector.astype(like.dtype)
+        vector = jnp.broadcast_to(jnp.arange(k)[:, None] % colours == index % colours, scores.shape)
+        vector = vector.astype(scores.dtype)
         if objective.coupled or colours < k:
-            vector *= jnp.sign(noise(objective.identity, seed + index.astype(jnp.uint32), like))
+            vector *= jnp.sign(noise(objective.identity, seed + index.astype(jnp.uint32), scores))
         return total + finite_or_zero(vector * product(vector))
 
     if colours * repeats == 1:  # a loop would store all that the gradient's pass had worked out
-        return probe(jnp.int32(0), jnp.zeros_like(like))
-    return lax.fori_loop(0, colours * repeats, probe, jnp.zeros_like(like)) / repeats
+        return slope, probe(jnp.int32(0), jnp.zeros_like(scores))
+    return slope, lax.fori_loop(0, colours * repeats, probe, jnp.zeros_like(scores)) / repeats
 
 
 def summed_hessians(

@@ -62,7 +62,7 @@ def nan_if_broken(objective: Objective, scores: Array, intercept: Array) -> Floa
 
 
 def check_bounded(objective: Objective, margin: Array, intercept: Float[Array, " k"]) -> None:
-    if is_traced((objective, margin, intercept)):
+    if is_traced((objective, margin, intercept)) or not np.asarray(intercept).any():
         return
     lowest = np.asarray(inspect(objective, moved_by(margin, intercept))[0], np.float64).sum()
     if not lowest < 0:

@@ -27,6 +27,8 @@ _SMALLEST_STEP = 1e-20
 # Of several outputs, each stops once this share of its slope is left. One that saturates while the
 # others are still wrong can then come back.
 _SLOPE_LEFT = 1e-4
+# Losses that couple rows are often shift-invariant, and then their total slope is rounding.
+_COUPLED_FLATNESS = 1e-3
 
 
 def find_intercept(
@@ -74,6 +76,8 @@ def _solve(product: Any, change: Float[Array, " k"], arguments: tuple[Objective,
 
 def _search(objective: Objective, margin: Array, guesses: Array, seed: Any, mixed: bool) -> Array:
     start = _best_guess(objective, margin, guesses)
+    if len(margin) == 1 and objective.coupled and _is_level(objective, moved_by(margin, start)):
+        return start  # which spares compiling the search
     blocks = _choose_blocks(objective, margin, start, mixed)
     constant = _descend(objective, margin, start, blocks)
     if len(margin) == 1:
@@ -92,6 +96,14 @@ def _search(objective: Objective, margin: Array, guesses: Array, seed: Any, mixe
     if is_traced(twinned):
         return lax.cond(twinned.any(), best_parting, lambda: constant)
     return best_parting()
+
+
+def _is_level(objective: Objective, scores: Array) -> bool:
+    g = inspect(objective, scores)[1]
+    if is_traced(g):
+        return False
+    g = np.asarray(g)
+    return bool(np.isfinite(g).all() and abs(g.sum()) <= _COUPLED_FLATNESS * np.abs(g).sum())
 
 
 @kept()
@@ -161,8 +173,7 @@ def _descend(
     """Minimise over one block of outputs after another until none moves."""
     several = len(start) > 1
     precision = 8 * float(np.finfo(margin.dtype).eps) if margin.dtype == np.float32 else 1e-10
-    # Losses that couple rows are often shift-invariant, and then their total slope is rounding.
-    flatness = 1e-3 if objective.coupled else precision
+    flatness = _COUPLED_FLATNESS if objective.coupled else precision
 
     def move_block(state: tuple[Array, Array], block: Array, first: Array) -> tuple[tuple, Array]:
         constant, stride = state

@@ -42,6 +42,13 @@ def by_position(n_rows: int) -> UInt32[Array, " n"]:
     return _scramble(jnp.arange(n_rows))
 
 
+@kept()
+def shaken(
+    scores: Float[Array, "k n"], size: Any, identity: UInt32[Array, " n"] | None, seed: Any
+) -> Float[Array, "k n"]:
+    return scores + size * noise(identity, seed, scores)
+
+
 def noise(
     identity: UInt32[Array, " n"] | None, seed: Any, like: Float[Array, "k n"]
 ) -> Float[Array, "k n"]:

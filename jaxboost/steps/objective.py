@@ -1,5 +1,7 @@
 """A loss bound to its rows. Scores are `(outputs, rows)`, so that XLA vectorises along the rows."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,12 +11,15 @@ from jax import lax
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, Float
 
+from jaxboost.kernels.cpu.programs import is_tuned
 from jaxboost.losses.loss import Scope
 from jaxboost.pytrees import static
-from jaxboost.steps.tracing import Traced
+from jaxboost.steps.pair_sums import MANY_PAIRS, without_storing_pairs
+from jaxboost.steps.tracing import Traced, largest_array
 
 # The usual stable formulas, built from abs and max, differentiate wrongly at exactly zero.
 _OFF_ZERO = 1e-15
+_PAIRS_PER_SCORE = 8
 
 
 class Batch(NamedTuple):
@@ -26,7 +31,7 @@ class Batch(NamedTuple):
         inputs: `y` and what else the loss names, with a leading axis of calls.
         rows: For groups, the row in each place. On a mesh these are `(shards, calls, places)`,
             counted within the shard; and the whole set has its rows' positions here.
-        real: For groups on a mesh, which calls count. The others only fill up their shard.
+        real: For groups, which calls count. The others are padding.
     """
 
     fn: Traced
@@ -74,7 +79,9 @@ class Objective:
         mask, rows = self.sample_inputs["mask"], self.sample
         like = next(b for b in self.batches if b.inputs["mask"].shape[1] == mask.shape[1])
         places = jnp.arange(mask.size).reshape(mask.shape)
-        batch = Batch(like.fn, like.curvature, self.sample_inputs, places)
+        batch = Batch(
+            like.fn, like.curvature, self.sample_inputs, places, jnp.ones(len(mask), bool)
+        )
         identity = None if self.identity is None else self.identity[rows]
         weight = self.weight[rows] * mask.ravel()
         return Objective((batch,), weight, identity, self.params, self.scope, None)
@@ -88,7 +95,7 @@ class Objective:
         return all(batch.curvature is not None for batch in self.batches)
 
     def terms(self, scores: Float[Array, "k n"], curvature: bool = False) -> Float[Array, " calls"]:
-        """The loss of each row, of each group, or of the whole set."""
+        """The loss of each row, of each size class of groups, or of the whole set."""
         return jnp.concatenate([self._terms(batch, scores, curvature) for batch in self.batches])
 
     def _terms(self, batch: Batch, scores: Array, curvature: bool) -> Array:
@@ -96,22 +103,26 @@ class Objective:
         if self.scope == "all":
             rows = slice(self.whole_size) if batch.rows is None else batch.rows
             return fn(scores[:, rows], batch.inputs, self.params)[None]
-        if batch.real is not None:
-            return _total_on_shards(fn, batch, scores, self.params)
-        if self.scope == "row":
-            pred = off_zero(scores)
-        else:
-            pred = scores[:, batch.rows]
-            pred = jnp.where(batch.inputs["mask"], pred, lax.stop_gradient(pred))
-        values = jax.vmap(fn, (1, 0, None))(pred, batch.inputs, self.params)
-        return values if self.coupled else jnp.where(self.weight > 0, self.weight * values, 0)
+        if self.scope == "group":
+            return _total_of_groups(fn, batch, scores, self.params)
+        values = jax.vmap(fn, (1, 0, None))(off_zero(scores), batch.inputs, self.params)
+        return jnp.where(self.weight > 0, self.weight * values, 0)
 
     def mean(self, scores: Float[Array, "k n"]) -> Float[Array, ""]:
         """The value that is reported."""
-        terms = self.terms(scores)
-        if self.batches[0].real is not None:
-            return terms.sum() / sum(batch.real.sum() for batch in self.batches)
-        return terms.mean() if self.coupled else terms.sum() / self.weight.sum()
+        return self.run(lambda: self.terms(scores)).sum() / self.total_weight
+
+    @property
+    def total_weight(self) -> Any:
+        """Of the rows, or of the groups, or 1 for the whole set."""
+        if self.scope == "group":
+            return sum(batch.real.sum() for batch in self.batches)
+        return 1 if self.coupled else self.weight.sum()
+
+    def run(self, fn: Callable[[], Any]) -> Any:
+        """Call a function that works out this loss or its derivatives."""
+        pairs = self.coupled and is_tuned.value and any(map(_has_many_pairs, self.batches))
+        return without_storing_pairs(fn) if pairs else fn()
 
     def evaluate(
         self, scores: Float[Array, "k n"]
@@ -122,15 +133,23 @@ class Objective:
             terms = self.terms(scores)
             return terms.sum(), terms
 
-        gradient, terms = jax.grad(total, has_aux=True)(scores)
+        gradient, terms = self.run(lambda: jax.grad(total, has_aux=True)(scores))
         return terms.sum(keepdims=True) if self.coupled else terms, gradient
 
 
-def _total_on_shards(fn: Traced, batch: Batch, scores: Array, params: Any) -> Float[Array, " 1"]:
-    """The groups' total. Each shard reads only its own scores, so that none has to be sent."""
-    by_shard = scores.reshape(len(scores), len(batch.rows), -1)
-    pred = jax.vmap(lambda own, rows: own[:, rows], (1, 0), 1)(by_shard, batch.rows)
-    pred = pred.reshape(len(scores), len(batch.real), -1)
+def _has_many_pairs(batch: Batch) -> bool:
+    jaxpr, calls = batch.fn.program.jaxpr, 1 if batch.real is None else len(batch.real)
+    size = math.prod(largest_array(jaxpr))
+    return size >= _PAIRS_PER_SCORE * jaxpr.invars[0].aval.size and size * calls >= MANY_PAIRS
+
+
+def _total_of_groups(fn: Traced, batch: Batch, scores: Array, params: Any) -> Float[Array, " 1"]:
+    if batch.rows.ndim == 2:
+        pred = scores[:, batch.rows]
+    else:  # each shard reads only its own scores, so that none has to be sent
+        by_shard = scores.reshape(len(scores), len(batch.rows), -1)
+        pred = jax.vmap(lambda own, rows: own[:, rows], (1, 0), 1)(by_shard, batch.rows)
+        pred = pred.reshape(len(scores), len(batch.real), -1)
     pred = jnp.where(batch.inputs["mask"] & batch.real[:, None], pred, lax.stop_gradient(pred))
     values = jax.vmap(fn, (1, 0, None))(pred, batch.inputs, params)
     return jnp.where(batch.real, values, 0).sum(keepdims=True)

@@ -79,7 +79,7 @@ def _true_slopes(kernels: Kernels, leaves: Leaves, step: Float[Array, "nodes w"]
     objective, k = leaves.objective, len(leaves.scores)
     direction = spread(step, leaves.leaf, leaves.output, k)
     was_finite = (leaves.g != 0).any(axis=0)
-    before = objective.terms(leaves.scores)
+    before = jnp.zeros(1, step.dtype) if objective.coupled else objective.terms(leaves.scores)
     ceiling = before + _ROUNDING * jnp.abs(before)
     cliff = _CLIFF * (finite_or_zero(jnp.abs(before)).sum() + jnp.abs(leaves.total_g * step).sum())
 

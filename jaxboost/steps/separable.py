@@ -6,15 +6,14 @@ the product with a vector of ones is a diagonal. Each hub adds a matrix of rank 
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.core
 import jax.numpy as jnp
-from jax.extend.core import Literal
 from jaxtyping import Array, Float
 
+from jaxboost.steps.interpreter import interpret
 from jaxboost.steps.tracing import Program, Traced
 
 _ENTRYWISE = {
@@ -27,7 +26,7 @@ class Separable(NamedTuple):
     """The product as a flat jaxpr of `(vector, pred, constants, inputs...)`, and its hubs."""
 
     product: Any
-    hubs: tuple[int, ...]
+    hubs: set[Any]
 
     def diagonal(self, fn: Traced, pred: Float[Array, " k"], *rest: Any) -> Float[Array, " k"]:
         others = [pred, *fn.constants, *jax.tree.leaves(rest)]
@@ -36,13 +35,13 @@ class Separable(NamedTuple):
         def run(vector: Array, held: Array | None) -> tuple[Array, list[Array]]:
             hubs = []
 
-            def at_hub(position: int, value: Array) -> Array:
-                if position not in self.hubs:
+            def at_hub(equation: Any, _: Any, value: Array) -> Array:
+                if equation.outvars[0] not in self.hubs:
                     return value
                 hubs.append(value.reshape(()))
                 return value if held is None else jnp.full_like(value, held[len(hubs) - 1])
 
-            return _evaluate(self.product, [vector, *others], at_hub)[0], hubs
+            return interpret(self.product, [vector, *others], at_hub)[0], hubs
 
         total = run(ones, still)[0]
         for j in range(len(self.hubs)):
@@ -65,46 +64,27 @@ def separate(program: Program) -> Separable | None:
         return jax.jvp(gradient, (pred,), (vector,))[1]
 
     nested = jax.make_jaxpr(product)(pred, pred, constants, rest)
-    flat = jax.make_jaxpr(lambda *a: _evaluate(nested, a))(pred, pred, *constants, *rest)
+    flat = jax.make_jaxpr(lambda *a: interpret(nested, a))(pred, pred, *constants, *rest)
     hubs = _find_hubs(flat.jaxpr, pred.size)
     return None if hubs is None or 2 * len(hubs) >= pred.size else Separable(flat, hubs)
 
 
-def _evaluate(closed: Any, arguments: Any, visit: Callable = lambda _, value: value) -> list[Any]:
-    """Run a jaxpr with its jitted calls opened up. `visit` may replace an equation's result."""
-    jaxpr = closed.jaxpr
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments], strict=True))
-
-    def read(variables: Any) -> list[Any]:
-        return [v.val if isinstance(v, Literal) else known[v] for v in variables]
-
-    for position, equation in enumerate(jaxpr.eqns):
-        primitive, inputs = equation.primitive, read(equation.invars)
-        if primitive.name == "jit":
-            results = _evaluate(equation.params["jaxpr"], inputs)
-        else:
-            results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
-            results = results if primitive.multiple_results else [results]
-        known.update(zip(equation.outvars, [visit(position, r) for r in results], strict=True))
-    return read(jaxpr.outvars)
-
-
-def _find_hubs(jaxpr: Any, k: int) -> tuple[int, ...] | None:
+def _find_hubs(jaxpr: Any, k: int) -> set[Any] | None:
     needed, equations = set(map(id, jaxpr.outvars)), []
-    for position, equation in reversed(list(enumerate(jaxpr.eqns))):
+    for equation in reversed(jaxpr.eqns):
         if needed.intersection(map(id, equation.outvars)):
             needed.update(map(id, equation.invars))
-            equations.append((position, equation))
+            equations.append(equation)
 
     by_entry, hubs = {id(jaxpr.invars[0])}, []  # entry i of these has only the vector's, and hubs
-    for position, equation in reversed(equations):
+    for equation in reversed(equations):
         if by_entry.isdisjoint(map(id, equation.invars)):
             continue
         result = equation.outvars[0].aval
         if len(equation.outvars) == result.size == 1:
-            hubs.append(position)
+            hubs.append(equation.outvars[0])
         elif equation.primitive.name in _ENTRYWISE and result.size == k and k in result.shape:
             by_entry.add(id(equation.outvars[0]))
         else:
             return None
-    return tuple(hubs)
+    return set(hubs)

@@ -96,7 +96,8 @@ def _custom_rules(jaxpr: Any) -> list[str | None]:
     """Where in JAX each custom derivative rule is written, or None if it may be the user's."""
     rules = []
     for equation in _equations(jaxpr):
-        if "custom" in equation.primitive.name or _hides_code(equation):
+        name = equation.primitive.name
+        if ("custom" in name and name != "custom_vmap_call") or _hides_code(equation):
             rule = equation.params.get("jvp_jaxpr_fun")
             place = rule.debug_info.func_src_info if rule else ""
             own = _JAX in place and not any(file in place for file in _WRAPPERS)

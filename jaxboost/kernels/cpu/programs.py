@@ -35,13 +35,14 @@ _SOURCES = cache.digest_of_sources("**/*.py")  # now, as the files may change wh
 _JAX_CACHE_HITS: set[str] = set()
 
 # Measured on jax 0.10 to 0.12. These are no stable API, so later versions do not get them.
-_TUNING = {
+TUNING = {
     "xla_cpu_experimental_ynn_fusion_type": "",  # that library is slow to sum over a few outputs
     "xla_cpu_prefer_vector_width": 512,
     # These two keep a third fewer arrays of rows in memory.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     "xla_disable_hlo_passes": "while-loop-invariant-code-motion",
 }
+is_tuned = jax.make_user_context(False)  # whether what is being traced will get them
 
 
 def _note_hit(event: str, **_: Any) -> None:
@@ -95,8 +96,9 @@ class Kept:
                 return _load(payload, jax.tree.structure((tuple(args), {})))
         for position, value in sorted(zip(self._static, statics, strict=True)):
             args.insert(position, value)
-        traced = self._jitted.trace(*args)
-        compiled = traced.lower().compile(_TUNING if jax.__version_info__ < (0, 13) else None)
+        with is_tuned(jax.__version_info__ < (0, 13)):
+            traced = self._jitted.trace(*args)
+            compiled = traced.lower().compile(TUNING if is_tuned.value else None)
         if path and not _JAX_CACHE_HITS:
             with suppress(Exception):  # as for a pytree of a local class, which cannot be pickled
                 if (tasks := _tasks_of(traced.jaxpr.jaxpr)) is not None:

@@ -11,6 +11,8 @@ from jaxboost.data.wide import Wide
 from jaxboost.kernels.cpu.bridge import empty, run
 from jaxboost.native import U, inline, kernel, share, thread_count
 
+SHORT_LIST = 512
+
 _DIGIT_BITS = 11
 _DIGITS = 1 << _DIGIT_BITS
 _ROWS_PER_THREAD = 16_384
@@ -80,6 +82,35 @@ def _scatter(
         at = place[_digit(item, shift)]
         place[_digit(item, shift)] = at + 1
         moved[np.uint32(at)] = item
+
+
+def order_by_counting(keys: UInt32[Array, "lists n"]) -> Int[Array, "lists n"]:
+    """The stable order of each short list."""
+    threads = _threads_for(keys.size)
+    room = empty(keys.shape, np.int32), empty((threads, 2 * SHORT_LIST), np.int32)
+    return run(_count_places, threads, (keys,), writes=room)[0]
+
+
+@kernel
+def _count_places(thread: int, threads: int, keys: Any, order: Any, ties: Any) -> None:
+    """A key's place is the number of lower ones, which vectorises, plus its earlier ties."""
+    tied, last = ties[thread], keys.shape[1] - 1
+    for index in range(*share(len(keys), thread, threads)):
+        own = keys[index]
+        for i in range(len(own)):
+            tied[U(i)] = 0
+        for first in range(0, len(own), 4):  # four keys share each load, as the digits of one sum
+            a, b = own[U(first)], own[U(min(first + 1, last))]
+            c, d = own[U(min(first + 2, last))], own[U(min(first + 3, last))]
+            low = high = np.int32(0)
+            for j in range(len(own)):
+                key = own[U(j)]
+                low = np.int32(low + (key < a) + ((key < b) << 16))
+                high = np.int32(high + (key < c) + ((key < d) << 16))
+            for i in range(min(4, len(own) - first)):
+                place = int(low if i < 2 else high) >> 16 * (i & 1) & 0xFFFF
+                order[index, U(place + tied[U(place)])] = first + i
+                tied[U(place)] += 1
 
 
 def ordered_pairs(
