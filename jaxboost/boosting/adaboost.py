@@ -131,7 +131,8 @@ def _grow(setup: Setup, share: np.ndarray, index: int) -> tuple[Forest, Int[np.n
     """A tree on rows of these weights, and the class that it gives each row."""
     problem, n = setup.problem, len(share)
     weight = pad_rows(as_real(share * n), len(problem.objective.weight), 0)
-    problem = replace(problem, objective=replace(problem.objective, weight=weight))
+    objective = replace(problem.objective, weight=weight)
+    problem = replace(problem, objective=objective, n_rows=as_real(np.count_nonzero(weight)))
     state = setup.state._replace(round=jnp.int32(index))  # the round seeds the sampling
     rates = as_real(np.ones((1, problem.n_outputs)))
     ((state, outcome),) = run_in_chunks(*setup.placement.put((problem, state)), rates)

@@ -128,10 +128,10 @@ def solve_leaves(
 
 def _count_rows(problem: Problem, at: Derivatives, leaves: Leaves) -> Float[Array, "nodes 1"]:
     """Each leaf's curvature in average rows or, where that is only a stand-in, its real rows."""
-    present = (problem.objective.weight[None] > 0).astype(at.h.dtype)
+    weight = problem.objective.weight
     return lax.cond(
         at.guards.kinked.any(),
-        lambda: leaves.add_up(problem.kernels, present)[0],
+        lambda: leaves.add_up(problem.kernels, (weight[None] > 0).astype(weight.dtype))[0],
         lambda: ratio(leaves.total_h, at.typical.average).mean(axis=1, keepdims=True),
     )
 

@@ -21,6 +21,7 @@ class Problem:
     Attributes:
         bins: The training `Bins`, or None for the linear booster.
         eval_features: Each set's `Matrix`, or its `Design` for the linear booster.
+        n_rows: The number of training rows of positive weight, as a float.
         group: `(rows,)` int32 ids that sampling draws by, or None to draw by position.
         first_round: The rounds of `init_model`.
         kernels: `Kernels`, or on a mesh `ShardedKernels`.
@@ -32,6 +33,7 @@ class Problem:
 
     bins: Any
     objective: Objective
+    n_rows: Any
     group: Any
     constraints: Constraints
     eval_features: tuple[Any, ...]
@@ -50,12 +52,6 @@ class Problem:
         return replace(
             self, objective=replace(self.objective, params=params), scorers=tuple(scorers)
         )
-
-    @property
-    def n_rows(self) -> Any:
-        """The training rows of positive weight."""
-        weight = self.objective.weight
-        return (weight > 0).sum().astype(weight.dtype)
 
     @property
     def leaf_width(self) -> int:

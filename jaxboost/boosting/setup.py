@@ -144,6 +144,7 @@ def _pose(
     return Problem(
         bins=bins,
         objective=objective,
+        n_rows=as_real(len(data) if data.weight is None else (objective.weight > 0).sum()),
         group=None if data.group is None else pad_rows(data.group, data.padded_rows),
         constraints=constraints,
         eval_features=(),

@@ -100,7 +100,7 @@ class Kernels(Protocol):
     def count_shards(self) -> int:
         """How many shards of rows grow the tree together. The arguments hold one of them."""
 
-    def index(self, layout: Layout, cells: Cells) -> Any:
+    def index(self, layout: Layout, cells: Cells, n_real: int) -> Any:
         """Derive `Bins.index`."""
 
     def start(

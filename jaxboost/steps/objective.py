@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from jaxtyping import Array, Float
 from jaxboost.kernels.cpu.programs import is_tuned
 from jaxboost.losses.loss import Scope
 from jaxboost.pytrees import static
+from jaxboost.steps.masking import without_gathers
 from jaxboost.steps.pair_sums import MANY_PAIRS, without_storing_pairs
 from jaxboost.steps.tracing import Traced, largest_array
 
@@ -105,6 +107,7 @@ class Objective:
             return fn(scores[:, rows], batch.inputs, self.params)[None]
         if self.scope == "group":
             return _total_of_groups(fn, batch, scores, self.params)
+        fn = partial(without_gathers, fn) if len(scores) > 1 else fn
         values = jax.vmap(fn, (1, 0, None))(off_zero(scores), batch.inputs, self.params)
         return jnp.where(self.weight > 0, self.weight * values, 0)
 

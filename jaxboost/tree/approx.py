@@ -43,7 +43,7 @@ def propose_bins(fine: Bins, h: Float[Array, " n"], max_bin: int, kernels: Kerne
         table = (merged - start[feature]).astype(np.min_scalar_type(widest - 1))
         position = first[:, None] + fine.by_feature.astype(jnp.int32)
         cells = fine.cells._replace(by_feature=table[position])
-    index = kernels.index(layout, cells)
+    index = kernels.index(layout, cells, fine.n_rows)
     return replace(fine, layout=layout, cells=cells, index=index, widest=widest)
 
 

@@ -38,7 +38,7 @@ def make_bins(
     binner = XlaKernels() if stays_in_jax(X) and isinstance(kernels, CpuKernels) else kernels
     cells = binner.assign_bins(matrix, layout, size or padded_size(X.shape[0]), cell_type(widest))
     cells = jax.device_put(cells, may_alias=True)
-    index = kernels.index(layout, cells)
+    index = kernels.index(layout, cells, X.shape[0])
     bins = jax.device_put(Bins(layout, cells, index, widest, count_level_words(schema)))
     return drop_copy(bins) if isinstance(kernels, CpuKernels) else bins
 

@@ -53,8 +53,8 @@ class CpuKernels:
     def count_shards(self) -> int:
         return 1
 
-    def index(self, layout: Layout, cells: Cells) -> Columns:
-        return index_columns(layout, cells, self.threads)
+    def index(self, layout: Layout, cells: Cells, n_real: int) -> Columns:
+        return index_columns(layout, cells, n_real, self.threads)
 
     def start(
         self,
@@ -140,7 +140,8 @@ class CpuKernels:
         busy = jnp.where(_rows_in(work.work, node, left > 0) > _WORTH_SHARING, threads, 1).astype(
             np.int32
         )
-        scratch, n_left = run(routing.separate, busy, reads, (work.work,), (n_left,))
+        room = n_left, _room_for_sides(threads)
+        scratch, n_left, _ = run(routing.separate, busy, reads, (work.work,), room)
         (scratch,) = run(routing.gather, busy, (node, left, n_left), (scratch,))
         return work._replace(work=scratch)
 
@@ -148,8 +149,9 @@ class CpuKernels:
         self, bins: Bins, work: _State, left: Int[Array, " nodes"], splits: Splits
     ) -> Int[Array, " n"]:
         reads = (bins.layout, routing.Table.of(bins), left, splits, work.work.rows, work.work.nodes)
-        leaf = empty((bins.n_rows,), np.int32)
-        return run(routing.find_leaves, self._threads_for(bins.n_rows), reads, writes=(leaf,))[0]
+        threads = self._threads_for(bins.n_rows)
+        room = empty((bins.n_rows,), np.int32), _room_for_sides(threads)
+        return run(routing.find_leaves, threads, (*reads, bins.index.n_real), writes=room)[0]
 
     def leaf_sums(
         self, leaf: Int[Array, " n"], values: tuple[Float[Array, "k n"], ...], n_nodes: int
@@ -175,6 +177,10 @@ class CpuKernels:
         writes = scores, empty((n_leaves, n), np.int32)
         threads = self._threads_for(n * len(forest.root))
         return run(traversal.walk_task, threads, (forest, matrix), writes=writes)
+
+
+def _room_for_sides(threads: int) -> Any:
+    return empty((threads, 2 * routing.BLOCK), np.int32)  # the spare half keeps threads apart
 
 
 def _cells_per_row(bins: Bins) -> float:

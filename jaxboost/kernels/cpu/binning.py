@@ -7,9 +7,11 @@ import numpy as np
 from jaxboost.data.bins import Cells, Layout
 from jaxboost.data.matrix import Matrix, count_rows
 from jaxboost.data.padding import aligned_zeros, pad_rows, padded_size
+from jaxboost.kernels.cpu.intrinsics import VECTOR, count_below
 from jaxboost.native import U, entry, in_threads, inline
 
 _BLOCK = 256
+_FEW_EDGES = 4
 _BATCH_CELLS = 1 << 20
 
 
@@ -50,8 +52,21 @@ def _bisect(edges: Any, values: Any, bins: Any) -> None:
         for i in range(len(values)):
             b = bins[U(i)]
             bins[U(i)] = b + half * (edges[U(b + half - 1)] < values[U(i)])
+
+
+@inline
+def _search_runs(edges: Any, values: Any, bins: Any, table: Any) -> None:
+    """As `_bisect`, in two comparisons of vectors: with each run's last edge, then within a run."""
+    lasts = VECTOR * VECTOR
+    for i in range(len(edges) - 1):
+        table[U(i)] = edges[U(i)]
+    for i in range(len(edges) - 1, lasts):
+        table[U(i)] = np.inf
+    for run in range(VECTOR):
+        table[lasts + run] = table[VECTOR * run + VECTOR - 1]
     for i in range(len(values)):
-        bins[U(i)] = bins[U(i)] if values[U(i)] == values[U(i)] else len(edges)
+        first = VECTOR * count_below(table, lasts, values[U(i)])
+        bins[U(i)] = first + count_below(table, first, values[U(i)])
 
 
 @entry
@@ -59,15 +74,20 @@ def _assign_dense(
     X: Any, start: Any, n_values: Any, edges: Any, begin: int, end: int, by_feature: Any
 ) -> None:
     values, bins = np.empty(_BLOCK), np.empty(_BLOCK, np.int64)
+    table = np.empty(VECTOR * (VECTOR + 1))
     for first in range(begin, end, _BLOCK):
         size = min(_BLOCK, end - first)
         for feature in range(len(n_values)):
             for i in range(size):
                 values[U(i)] = X[U(first + i), U(feature)]
-            _bisect(edges[start[feature] :][: n_values[feature]], values[:size], bins)
+            own = edges[start[feature] :][: n_values[feature]]
+            if _FEW_EDGES < len(own) <= VECTOR * VECTOR:
+                _search_runs(own, values[:size], bins, table)
+            else:
+                _bisect(own, values[:size], bins)
             out = by_feature[feature, first:]
             for i in range(size):
-                out[U(i)] = bins[U(i)]
+                out[U(i)] = bins[U(i)] if values[U(i)] == values[U(i)] else len(own)
 
 
 @entry

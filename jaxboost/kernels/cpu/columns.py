@@ -29,6 +29,7 @@ class Columns(NamedTuple):
         stride: `(features,)` int32. Within a column, an earlier feature has the larger one.
         start: `(columns + 1,)` int32, each column's first place on the axis of all codes.
         room: An empty array whose second axis is at least as long as that of all codes.
+        n_real: The number of rows before padding.
     """
 
     by_row: Any
@@ -36,6 +37,7 @@ class Columns(NamedTuple):
     stride: Any
     start: Any
     room: Any
+    n_real: Any
 
     def by_feature(self, n_features: int) -> Any:
         """For a table that `drop_copy` has left with only these."""
@@ -50,7 +52,7 @@ def drop_copy(bins: Bins) -> Bins:
     return replace(bins, cells=bins.cells._replace(by_feature=by_feature[:0]))
 
 
-def index_columns(layout: Layout, cells: Cells, threads: int) -> Columns:
+def index_columns(layout: Layout, cells: Cells, n_real: int, threads: int) -> Columns:
     n_features, (_, n_rows) = len(layout.n_values), cells.by_feature.shape
     room, start = len(layout.edges.words), layout.start
     column, stride = np.arange(n_features, dtype=np.int32), np.ones(n_features, np.int32)
@@ -59,7 +61,7 @@ def index_columns(layout: Layout, cells: Cells, threads: int) -> Columns:
         column, stride, start = _share_columns(np.diff(start), limit)
         room = max(room, -(-int(start[-1]) // 1024) * 1024)
     by_row = _transpose(cells.by_feature, column, stride, _row_length(len(start) - 1), threads)
-    return Columns(by_row, column, stride, start, np.zeros((0, room), bool))
+    return Columns(by_row, column, stride, start, np.zeros((0, room), bool), np.int32(n_real))
 
 
 def _row_length(n_columns: int) -> int:
@@ -85,8 +87,9 @@ def _share_columns(n_bins: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarr
         for feature in reversed(features):
             column[feature], stride[feature] = index, size
             size *= n_bins[feature]
-        nearly_full = limit == FULL_COLUMN and FULL_COLUMN // 2 < size < FULL_COLUMN
-        start.append(start[-1] + (FULL_COLUMN if nearly_full else size))
+        # Full columns take fewer passes, and the cells that they waste only have to be cleared.
+        filled = limit == FULL_COLUMN and (size > FULL_COLUMN // 2 or len(members) <= LINE)
+        start.append(start[-1] + max(size, filled * FULL_COLUMN))
     return column, stride, np.array(start, np.int32)
 
 

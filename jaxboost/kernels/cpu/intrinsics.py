@@ -1,8 +1,8 @@
-"""What Numba cannot express: vector adds, prefetching, and finding a bit."""
+"""What Numba cannot express: operations on vectors, prefetching, and finding a bit."""
 
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 
@@ -11,6 +11,9 @@ from jaxboost.native import intrinsic
 FULL_COLUMN = 256  # cells
 # The most columns in one pass. Each needs a register, unless all are full and of single words.
 GROUP, FULL_GROUP = 8, 16
+VECTOR = 16  # items
+# Other processors imitate `part_vector` more slowly than a plain loop runs.
+CAN_COMPRESS = bool(binding.get_host_cpu_features().get("avx512f"))
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _BYTES = ir.IntType(8).as_pointer()
@@ -22,6 +25,57 @@ def lowest_bit(_: Any, word: Any) -> Any:
         return builder.cttz(args[0], ir.IntType(1)(1))
 
     return types.int64(word), emit
+
+
+def _vector_at(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
+    data = context.make_array(kind)(context, builder, array).data
+    vector = ir.VectorType(context.get_data_type(kind.dtype), VECTOR)
+    return builder.bitcast(builder.gep(data, [index]), vector.as_pointer())
+
+
+def _count_true(builder: Any, flags: Any) -> Any:
+    return builder.zext(builder.ctpop(builder.bitcast(flags, ir.IntType(VECTOR))), _I64)
+
+
+@intrinsic
+def count_below(_: Any, values: Any, at: Any, limit: Any) -> Any:
+    """How many of the `VECTOR` float64 values from `at` on are below the limit."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        own = builder.load(_vector_at(context, builder, signature.args[0], *args[:2]), align=8)
+        first = builder.insert_element(own, args[2], _I32(0))
+        limits = builder.shuffle_vector(first, first, ir.VectorType(_I32, VECTOR)(None))
+        return _count_true(builder, builder.fcmp_ordered("<", own, limits))
+
+    return types.int64(values, types.int64, types.float64), emit
+
+
+@intrinsic
+def part_vector(_: Any, rows: Any, right: Any, at: Any, out: Any, low: Any, high: Any) -> Any:
+    """Copy the `VECTOR` rows from `at` on to `out`, and count those that go `right`.
+
+    They go down from `high`, and the others up from `low`. A whole vector is written at each end.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def vector(argument: int, index: Any) -> Any:
+            return _vector_at(context, builder, signature.args[argument], args[argument], index)
+
+        own, sides = (builder.load(vector(i, args[2]), align=4) for i in (0, 1))
+        goes_right = builder.icmp_unsigned("!=", sides, sides.type(None))
+        kind = ir.FunctionType(own.type, [own.type, goes_right.type, own.type])
+        name = f"llvm.experimental.vector.compress.v{VECTOR}i32"
+        compress = cgutils.get_or_insert_function(builder.module, kind, name)
+        lefts, rights = (
+            builder.call(compress, [own, chosen, own.type(ir.Undefined)])
+            for chosen in (builder.not_(goes_right), goes_right)
+        )
+        rights = builder.shuffle_vector(rights, rights, own.type(list(reversed(range(VECTOR)))))
+        builder.store(lefts, vector(3, args[4]), align=4)
+        builder.store(rights, vector(3, builder.sub(args[5], _I64(VECTOR - 1))), align=4)
+        return _count_true(builder, goes_right)
+
+    return types.int64(rows, right, types.int64, out, types.int64, types.int64), emit
 
 
 def _prefetch(builder: Any, pointer: Any) -> None:

@@ -5,12 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxboost.data.bins import Bins, Layout
-from jaxboost.kernels.cpu.intrinsics import prefetch
+from jaxboost.kernels.cpu.intrinsics import CAN_COMPRESS, VECTOR, part_vector, prefetch
+from jaxboost.kernels.cpu.pool import node_size
 from jaxboost.kernels.cpu.workspace import BEGIN, END, LEFT, PARENT, SLOT, Work
 from jaxboost.kernels.interface import Splits
 from jaxboost.native import U, inline, kernel, share
 
-_LOOKAHEAD = 128  # rows
+BLOCK = 256  # rows, whose sides are found together
+
+_CLOSE = 8  # bytes; the processor fetches bins that lie this close together by itself
 _LEAF_BLOCK = 1 << 16  # rows, whose leaves stay in the second-level cache as they are written
 
 
@@ -38,13 +41,11 @@ def _column(cells: Table, feature: int) -> tuple[Any, Any]:
 
 @inline
 def first_at_least(ascending: Any, value: int) -> int:
-    low, high = 0, len(ascending)
-    while low < high:
-        middle = (low + high) >> 1
-        if ascending[U(middle)] < value:
-            low = middle + 1
-        else:
-            high = middle
+    low, size = 0, len(ascending)
+    while size:  # with no branch that depends on the values
+        half = size >> 1
+        low += (size - half) * (ascending[U(low + half)] < value)
+        size = half
     return low
 
 
@@ -61,7 +62,7 @@ def _test(layout: Layout, splits: Splits, i: int) -> tuple:
         splits.missing_left[U(i)],
         splits.cut[U(i)] + 1,
     )
-    count = U(layout.n_values[U(feature)] + 1 - missing_left - first)
+    count = layout.n_values[U(feature)] + 1 - missing_left - first
     return layout.categorical[U(feature)], splits.levels[U(i)], missing_left, first, count
 
 
@@ -71,21 +72,54 @@ def _passes(test: tuple, b: int) -> bool:
     categorical, levels, missing_left, first, count = test
     if categorical:
         return (levels[U(b >> 5)] >> (b & 31)) & 1 == missing_left
-    return U(b - first) < count
+    return np.uint32(b - first) < np.uint32(count)
 
 
 @inline
-def _goes_right(layout: Layout, cells: Table, splits: Splits, i: int, row: int) -> bool:
-    feature = splits.feature[U(i)]
+def _find_bin(layout: Layout, cells: Table, feature: int, row: int) -> Any:
     if len(cells.row_start):
         entries = cells.entries[cells.row_start[row] : cells.row_start[row + 1]]
         at = first_at_least(entries, layout.start[feature])
         stored = at < len(entries) and entries[at] < layout.start[feature + 1]
-        b = np.int64(entries[at] - layout.start[feature] if stored else layout.absent[feature])
+        return np.int64(entries[at] - layout.start[feature] if stored else layout.absent[feature])
+    major, minor = (U(row), U(feature)) if cells.by_row else (U(feature), U(row))
+    return np.int64(cells.dense[major, minor])
+
+
+@kernel
+def _find_sides(
+    layout: Layout, cells: Table, splits: Splits, i: int, rows: Any, right: Any
+) -> None:
+    """Fill `right` with the first rows' sides, as 0 or 1, and start to fetch the next rows."""
+    feature = splits.feature[U(i)]
+    (bins, step), ahead = _column(cells, feature), rows[min(BLOCK, len(rows) - len(right)) :]
+    if len(cells.row_start):
+        for j in range(len(right)):
+            prefetch(cells.entries, cells.row_start[ahead[U(j)]])
+            right[U(j)] = _find_bin(layout, cells, feature, rows[U(j)])
+    elif (rows[-1] - rows[0]) * step < _CLOSE * len(rows):
+        for j in range(len(right)):
+            right[U(j)] = bins[rows[U(j)] * step]
     else:
-        major, minor = (U(row), U(feature)) if cells.by_row else (U(feature), U(row))
-        b = np.int64(cells.dense[major, minor])
-    return _passes(_test(layout, splits, i), b)
+        for j in range(len(right)):
+            prefetch(bins, ahead[U(j)] * step)
+            right[U(j)] = bins[rows[U(j)] * step]
+    test = _test(layout, splits, i)
+    for j in range(len(right)):
+        right[U(j)] = _passes(test, right[U(j)])
+
+
+@inline
+def _part(rows: Any, right: Any, out: Any, low: int, high: int) -> tuple[int, int]:
+    """Write left rows up from `low` and right ones down from `high`, and return the new ends."""
+    done = 0
+    while CAN_COMPRESS and done + VECTOR <= len(right) and high - low >= 2 * VECTOR:
+        count = part_vector(rows, right, done, out, low, high)
+        low, high, done = low + VECTOR - count, high - count, done + VECTOR
+    for j in range(done, len(right)):
+        out[U(low)] = out[U(high)] = rows[U(j)]
+        low, high = low + 1 - right[U(j)], high - right[U(j)]
+    return low, high
 
 
 @inline
@@ -94,7 +128,7 @@ def _piece(
 ) -> tuple[int, int]:
     """The span of a node's rows that falls to a thread, when `passed` rows of others come first."""
     begin, end = share(total, thread, threads)
-    first, size = nodes[node, BEGIN], nodes[node, END] - nodes[node, BEGIN]
+    first, size = nodes[node, BEGIN], node_size(nodes, node)
     return first + min(max(begin - passed, 0), size), first + min(max(end - passed, 0), size)
 
 
@@ -103,7 +137,7 @@ def _rows_to_route(nodes: Any, node: Any, left: Any) -> int:
     total = 0
     for i in range(len(node)):
         if left[i]:
-            total += nodes[node[i], END] - nodes[node[i], BEGIN]
+            total += node_size(nodes, node[i])
     return total
 
 
@@ -118,6 +152,7 @@ def separate(
     splits: Splits,
     work: Work,
     n_left: Any,
+    sides: Any,
 ) -> None:
     """Copy each piece to `spare`: left rows up from its start, right ones down from its end."""
     total, passed = _rows_to_route(work.nodes, node, left), 0
@@ -125,21 +160,12 @@ def separate(
         if not left[i]:
             continue
         begin, end = _piece(work.nodes, node[i], passed, total, thread, threads)
-        passed += work.nodes[node[i], END] - work.nodes[node[i], BEGIN]
-        rows, spare, low, high = work.rows[begin:end], work.spare, begin, end - 1
-        if len(cells.row_start):
-            for row in rows:
-                right = _goes_right(layout, cells, splits, i, row)
-                spare[U(low)] = spare[U(high)] = row
-                low, high = low + 1 - right, high - right
-        else:
-            (bins, step), test = _column(cells, splits.feature[i]), _test(layout, splits, i)
-            for j in range(len(rows)):
-                prefetch(bins, rows[U(min(j + _LOOKAHEAD, len(rows) - 1))] * step)
-                row = rows[U(j)]
-                right = _passes(test, bins[row * step])
-                spare[U(low)] = spare[U(high)] = row
-                low, high = low + 1 - right, high - right
+        passed += node_size(work.nodes, node[i])
+        rows, low, high = work.rows[begin:end], begin, end - 1
+        for at in range(0, len(rows), BLOCK):
+            right = sides[thread, : min(BLOCK, len(rows) - at)]
+            _find_sides(layout, cells, splits, i, rows[at:], right)
+            low, high = _part(rows[at:], right, work.spare, low, high)
         n_left[thread, i] = low - begin
 
 
@@ -153,7 +179,7 @@ def gather(thread: int, threads: int, node: Any, left: Any, n_left: Any, work: W
             continue
         parent = node[i]
         begin, end = _piece(nodes, parent, passed, total, thread, threads)
-        passed += nodes[parent, END] - nodes[parent, BEGIN]
+        passed += node_size(nodes, parent)
         before = all_left = 0
         for other in range(threads):
             before += n_left[other, i] * (other < thread)
@@ -184,13 +210,28 @@ def find_leaves(
     splits: Splits,
     rows: Any,
     nodes: Any,
+    n_real: int,
     leaf: Any,
+    sides: Any,
 ) -> None:
     """Write `leaf` a run at a time, and find that run's rows in every span by bisection."""
     size = max(_LEAF_BLOCK, 256 * len(left))  # bisection must cost little beside the rows
-    begin, end = share(len(leaf), thread, threads)
+    begin, end = share(np.int64(n_real), thread, threads)
     for first in range(begin, end, size):
-        _write_run(layout, cells, left, splits, rows, nodes, first, min(first + size, end), leaf)
+        last = min(first + size, end)
+        _write_run(layout, cells, left, splits, rows, nodes, first, last, leaf, sides[thread])
+    node = 0
+    while left[node]:  # the padding's rows are all alike
+        node = _child(layout, cells, left, splits, node, len(leaf) - 1)
+    padding = leaf[n_real:]
+    for i in range(*share(len(padding), thread, threads)):
+        padding[U(i)] = node
+
+
+@inline
+def _child(layout: Layout, cells: Table, left: Any, splits: Splits, node: int, row: int) -> int:
+    b = _find_bin(layout, cells, splits.feature[U(node)], row)
+    return left[U(node)] + _passes(_test(layout, splits, node), b)
 
 
 @inline
@@ -204,6 +245,7 @@ def _write_run(
     begin: int,
     end: int,
     leaf: Any,
+    sides: Any,
 ) -> None:
     node = 0
     while node >= 0:
@@ -212,28 +254,36 @@ def _write_run(
             continue
         span = rows[nodes[node, BEGIN] : nodes[node, END]]
         span = span[first_at_least(span, begin) : first_at_least(span, end)]
-        _descend(layout, cells, left, splits, node, span, leaf)
+        _descend(layout, cells, left, splits, node, span, leaf, sides)
         while node > 0 and node % 2 == 0:  # climb out of right children, which are even
             node = nodes[node, PARENT]
         node = node + 1 if node else -1
     span = rows[nodes[0, END] : len(leaf)]
     span = span[first_at_least(span, begin) : first_at_least(span, end)]
-    _descend(layout, cells, left, splits, 0, span, leaf)
+    _descend(layout, cells, left, splits, 0, span, leaf, sides)
 
 
 @kernel
 def _descend(
-    layout: Layout, cells: Table, left: Any, splits: Splits, node: int, rows: Any, leaf: Any
+    layout: Layout,
+    cells: Table,
+    left: Any,
+    splits: Splits,
+    node: int,
+    rows: Any,
+    leaf: Any,
+    sides: Any,
 ) -> None:
     child = left[node]
     if child == 0:
         for row in rows:
             leaf[row] = node
-    elif left[child] == left[child + 1] == 0 and len(cells.row_start) == 0:
-        (bins, step), test = _column(cells, splits.feature[node]), _test(layout, splits, node)
-        for j in range(len(rows)):
-            prefetch(bins, rows[U(min(j + _LOOKAHEAD, len(rows) - 1))] * step)
-            leaf[rows[U(j)]] = child + _passes(test, bins[rows[U(j)] * step])
+    elif left[child] == left[child + 1] == 0:
+        for at in range(0, len(rows), BLOCK):
+            right = sides[: min(BLOCK, len(rows) - at)]
+            _find_sides(layout, cells, splits, node, rows[at:], right)
+            for j in range(len(right)):
+                leaf[rows[U(at + j)]] = child + right[U(j)]
     else:
         for at in range(0, len(rows), 64):  # a level at a time, so that the rows' loads overlap
             block, moving = rows[at : at + 64], True
@@ -244,5 +294,5 @@ def _descend(
                 for row in block:
                     here = leaf[row]
                     if left[U(here)]:
-                        here = left[U(here)] + _goes_right(layout, cells, splits, here, row)
+                        here = _child(layout, cells, left, splits, here, row)
                         leaf[row], moving = here, moving | (left[U(here)] != 0)

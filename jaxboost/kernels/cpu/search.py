@@ -164,7 +164,7 @@ def search(
             if len(bins) < 2 or not allowed[feature]:
                 continue
             if sparse:
-                _fill_absent(cells, bins, layout.absent[feature], node.total)
+                _fill_absent(cells, bins, len(bins) == n_bins, layout.absent[feature], node.total)
             n_values, categorical = layout.n_values[feature], layout.categorical[feature]
             scan_feature(cells, bins, feature, n_values, categorical, node, rules, scratch, best)
 
@@ -177,13 +177,25 @@ def _deduct(histogram: Any, cells: Any, bins: Any, n_lanes: int) -> None:
 
 
 @inline
-def _fill_absent(cells: Any, bins: Any, absent: int, total: Any) -> None:
+def _fill_absent(cells: Any, bins: Any, every_bin: bool, absent: int, total: Any) -> None:
     """Rows with no entry are whatever the node holds beyond its entries."""
-    for lane in range(len(total)):
-        rest = total[lane]
-        for b in bins:
-            rest -= cells[U(b * len(total) + lane)]
-        cells[absent * len(total) + lane] += rest
+    n_lanes = len(total)
+    for lane in range(0, n_lanes, 2):
+        if every_bin and n_lanes == 2:  # as constants, these let the loop vectorise
+            even, odd = _add_lanes(cells, bins, True, 2)
+        else:
+            even, odd = _add_lanes(cells[lane:], bins, False, n_lanes)
+        cells[absent * n_lanes + lane] += total[lane] - even
+        cells[absent * n_lanes + lane + 1] += total[lane + 1] - odd
+
+
+@inline
+def _add_lanes(cells: Any, bins: Any, every_bin: bool, n_lanes: int) -> tuple[int, int]:
+    even = odd = 0
+    for j in range(len(bins)):
+        cell = (j if every_bin else bins[U(j)]) * n_lanes
+        even, odd = even + cells[U(cell)], odd + cells[U(cell + 1)]
+    return even, odd
 
 
 @kernel

@@ -21,6 +21,11 @@ def sum_blocks(thread: int, threads: int, leaf: Any, values: tuple, sums: Any) -
                 out[U(i)] = 0.0
             for row in range(begin, end):
                 at = leaf[U(row)] * len(values)
+                if len(values) == 2:  # with all loads first, this is one vector add
+                    a = out[U(at)] + values[0][U(k), U(row)]
+                    b = out[U(at + 1)] + values[-1][U(k), U(row)]
+                    out[U(at)], out[U(at + 1)] = a, b
+                    continue
                 for index in range(len(values)):
                     out[U(at + index)] += values[index][U(k), U(row)]
 

@@ -134,10 +134,15 @@ def measure(
             peaks[thread, lane] = (_largest_word(values.view(np.int32), 1) >> 23) - 126
         else:
             peaks[thread, lane] = (_largest_word(values.view(np.int32), 2) >> 20) - 1022
-    count = 0
-    for row in range(begin, end):
-        count += sampled[U(row)]
-    counts[thread] = count
+    counts[thread] = _count(sampled[begin:end])
+
+
+@inline
+def _count(flags: Any) -> int:
+    count, ones = 0, flags.view(np.uint8)
+    for i in range(len(ones)):
+        count += ones[U(i)]
+    return count
 
 
 @kernel
@@ -240,11 +245,11 @@ def pack(
     for other in range(thread):
         inside += counts[other]
     outside = work.nodes[0, END] + begin - inside
-    if counts[thread] == end - begin:
-        for i in range(end - begin):
-            work.rows[U(inside + i)] = begin + i
-        return
-    for row in range(begin, end):
+    leading = counts[thread] * (_count(sampled[begin : begin + counts[thread]]) == counts[thread])
+    for i in range(leading):  # with no sampling, only padding follows these
+        work.rows[U(inside + i)] = begin + i
+    inside += leading
+    for row in range(begin + leading, end):
         taken = sampled[U(row)]
         work.rows[U(inside if taken else outside)] = row
         inside, outside = inside + taken, outside + 1 - taken

@@ -46,7 +46,7 @@ class XlaKernels:
     def count_shards(self) -> int:
         return shards.count(self.axis)
 
-    def index(self, layout: Layout, cells: Cells) -> None:
+    def index(self, layout: Layout, cells: Cells, n_real: int) -> None:
         return None
 
     def start(
