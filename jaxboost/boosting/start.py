@@ -1,6 +1,7 @@
 """The scores that training starts from."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jaxboost.data.padding import pad_rows
 from jaxboost.losses import Likelihood, Loss
 from jaxboost.model.model import Model
 from jaxboost.model.spec import margin_rows
+from jaxboost.native import in_threads, thread_count
 from jaxboost.pytrees import as_real, is_traced, real_dtype
 from jaxboost.steps import diagnostics
 from jaxboost.steps.centring import Shift
@@ -23,6 +25,7 @@ from jaxboost.steps.objective import Objective
 _JITTER = 1e-2
 _LABELS = 256
 _ALL_LABELS = np.arange(_LABELS)
+_RUN = 1 << 17  # rows
 
 
 def margins(data: Data, shift: Shift, init_model: Model | None, size: int) -> Float[Array, "k n"]:
@@ -84,15 +87,23 @@ def _by_label(objective: Objective, data: Data, k: int) -> tuple[Objective, Arra
         or not np.isin(y[:_LABELS], _ALL_LABELS).all()
     ):
         return None
-    with np.errstate(invalid="ignore"):
-        codes = y.astype(np.uint8)
-    if (codes != y).any():
+    counts = in_threads(partial(_weigh_labels, y, data.weight), len(y), _RUN, thread_count(None))
+    if any(count is None for count in counts):
         return None
-    weight = np.bincount(codes, data.weight, _LABELS)
+    weight = np.sum(counts, axis=0)
     labels = np.where(weight > 0, _ALL_LABELS, np.argmax(weight)).astype(batch.inputs["y"].dtype)
     batches = (batch._replace(inputs={"y": labels}),)
     few = replace(objective, batches=batches, weight=as_real(weight), sample=None, identity=None)
     return jax.device_put((few, as_real(np.zeros((k, _LABELS)))))
+
+
+def _weigh_labels(y: np.ndarray, weight: Any, begin: int, end: int) -> np.ndarray | None:
+    """Each label's weight in a run of rows, or None if a target there is no label."""
+    with np.errstate(invalid="ignore"):
+        codes = y[begin:end].astype(np.uint8)
+    if (codes != y[begin:end]).any():
+        return None
+    return np.bincount(codes, None if weight is None else weight[begin:end], _LABELS)
 
 
 def _call_init(init: Any, y: Any) -> Any:

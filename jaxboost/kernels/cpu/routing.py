@@ -67,7 +67,7 @@ def _test(layout: Layout, splits: Splits, i: int) -> tuple:
 
 
 @inline
-def _passes(test: tuple, b: int) -> bool:
+def _passes(test: tuple, b: int) -> Any:
     """Whether a bin goes right. A set of levels has a bit for every bin."""
     categorical, levels, missing_left, first, count = test
     if categorical:
