@@ -44,6 +44,11 @@ def test_one_huge_group_does_not_inflate_the_small_ones():
     assert np.std(model.predict(X_NEW) - X_NEW[:, 0]) < 0.05
 
 
+def test_groups_of_one_size_are_not_lengthened():
+    ((rows, mask, real),) = size_classes(np.arange(N) // 25)
+    assert mask.all() and (rows[real].ravel() == np.arange(N)).all()
+
+
 def weighted_set(pred, y, weight):
     return jnp.average((pred - y) ** 2, weights=weight)
 

@@ -1,5 +1,7 @@
 """Kinds of step, the intercept, metrics, precision and compilation."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,8 @@ import pytest
 from scipy import stats
 
 import jaxboost as jb
+from jaxboost.steps.masking import without_gathers
+from jaxboost.steps.tracing import trace
 from tests.plain import X_NEW, N, X, absolute, fit, noise, rms, squared
 
 
@@ -140,16 +144,30 @@ def test_small_changes_compile_nothing(compilations):
 
 
 def test_slightly_different_groups_compile_nothing(compilations):
-    def train(n, size):
-        data = jb.Data(X[:n], X[:n, 0] > 0, group=np.arange(n) // size)
+    def train(n, longest):
+        sizes = np.append(longest, np.resize([36, 37], 60))
+        data = jb.Data(X[:n], X[:n, 0] > 0, group=np.repeat(np.arange(61), sizes)[:n])
         return fit("listwise", data, None, evals={"train": data}, n_estimators=5).predict(X)
 
     first = train(N, 39)
     assert compilations
     compilations.clear()
-    for n, size in [(N - 1, 39), (N - 30, 39), (N, 38)]:
-        assert rms(train(n, size) - first) > 0
-        assert compilations == [], (n, size)
+    for n, longest in [(N - 1, 39), (N - 50, 39), (N, 38)]:
+        assert rms(train(n, longest) - first) > 0
+        assert compilations == [], (n, longest)
+
+
+def test_a_mask_takes_the_entry_that_an_index_does():
+    def loss(pred, y):
+        return pred[y] ** 3 + jnp.sqrt(pred)[y] * jax.lax.dynamic_index_in_dim(pred, 2, 0, False)
+
+    pred = jnp.array([1.0, 2.0, 3.0])
+    masked = partial(without_gathers, trace(loss, pred, np.int32(0)))
+    labels = np.arange(-3, 3, dtype=np.int32)
+    found, expected = (jax.vmap(jax.value_and_grad(fn), (None, 0)) for fn in (masked, loss))
+    assert " scatter(" not in jax.jit(found).lower(pred, labels).compile().as_text()
+    for a, b in zip(found(pred, labels), expected(pred, labels), strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-6)
 
 
 def test_absolute_loss_reaches_a_small_distant_group():

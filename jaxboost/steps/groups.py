@@ -39,7 +39,9 @@ def size_classes(group: Any) -> list[SizeClass]:
 
 def _pad(order: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> SizeClass:
     """Both axes are rounded up, so that slightly different groups reuse a compiled program."""
-    place = np.arange(_round_up(int(sizes.max()), 8, 1))
+    longest = int(sizes.max())
+    fixed = np.median(sizes) == longest  # by design, so it will not change
+    place = np.arange(longest if fixed else _round_up(longest, 8, 1))
     call = np.arange(_round_up(len(sizes), 16, _SPARE_ROWS // len(place)))
     group = np.minimum(call, len(sizes) - 1)[:, None]
     rows = order[starts[group] + np.minimum(place, sizes[group] - 1)]

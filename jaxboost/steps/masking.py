@@ -19,7 +19,7 @@ def without_gathers(fn: Traced, pred: Float[Array, " k"], *rest: Any) -> Float[A
         vector, index = inputs
         if (vector.shape, vector.dtype) != (pred.shape, pred.dtype):
             return result
-        chosen = jnp.arange(len(pred)) == jnp.clip(index.astype(int), 0, len(pred) - 1)
+        chosen = jnp.arange(len(pred)) == jnp.clip(jnp.asarray(index, int), 0, len(pred) - 1)
         return jnp.where(chosen, vector, 0).sum(keepdims=True)
 
     return interpret(jax.make_jaxpr(fn)(pred, *rest), jax.tree.leaves((pred, rest)), mask)[0]
