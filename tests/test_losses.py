@@ -263,6 +263,13 @@ def test_lambdarank_pulls_as_a_loop_over_pairs_does(centre, spread):
     close(found, expected[order] * np.log2(1 + total) / total, atol=1e-6)
 
 
+def test_lambdarank_keeps_the_faint_pull_of_a_pair_far_in_order():
+    pred, y, weight = jnp.array([[20.0, 0], [1, 0], [1, 1]])
+    found = jax.grad(losses.lambdarank.fn)(pred, y, weight > 0, weight)
+    pull = (1 - 1 / np.log2(3)) / 20.01 * special.expit(-20) / np.log(2)
+    close(found, [-pull, pull], atol=0)
+
+
 @pytest.mark.parametrize("loss", [losses.pairwise, losses.lambdarank])
 def test_a_large_group_needs_linear_memory(loss):
     ones = np.ones(2**15, np.float32)

@@ -78,8 +78,7 @@ def _lambdarank(pred: Column, y: Column, mask: Mask, weight: Column) -> Scalar:
     (upper, lower), in_order = _exp_of_pairs(pred, top), gain_gap > 0
     wrong = jnp.where(in_order, lower, upper) / (upper + lower)
     pull = 2 * jnp.sum(lax.stop_gradient(swap * wrong)) + 1e-10
-    # The logistic loss of each pair, but for a constant.
-    logistic = jnp.log(upper + lower) - jnp.where(in_order, pred[top, None], pred)
+    logistic = jnp.log(1 + lower / upper) + jnp.where(in_order, 0, pred[top, None] - pred)
     surrogate = jnp.sum(swap * (weight[top, None] / 2 + weight / 2) * logistic)
     surrogate *= jnp.log1p(pull) / (pull * jnp.log(2))
 

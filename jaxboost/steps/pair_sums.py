@@ -50,7 +50,9 @@ class _Sums:
             entrywise = name in _ENTRYWISE and all(
                 np.size(a) < size or id(a) in self.sources for a in inputs
             )
-            if entrywise or (name == "broadcast_in_dim" and np.size(inputs[0]) < size):
+            kept = list(equation.params.get("broadcast_dimensions", ()))
+            grown = name == "broadcast_in_dim" and np.size(inputs[0]) < size
+            if entrywise or (grown and kept == sorted(kept)):
                 self.sources[id(result)] = equation, inputs, result
         return result
 

@@ -78,4 +78,5 @@ def _assign_evenly(kernels: ShardedKernels, X: Matrix, layout: Layout, dtype: An
 
 @jax.jit(static_argnums=0)
 def _index(kernels: ShardedKernels, layout: Layout, cells: Cells) -> Any:
-    return kernels.on_shards(kernels.local.index, (WHOLE, CELLS), ROWS)(layout, cells)
+    index = partial(kernels.local.index, n_real=0)  # the portable kernels have no use for it
+    return kernels.on_shards(index, (WHOLE, CELLS), ROWS)(layout, cells)
