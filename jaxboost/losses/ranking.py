@@ -15,7 +15,6 @@ from jaxboost.metrics.ranking import discount, gain
 
 Column = Float[Array, " n"]
 Mask = Bool[Array, " n"]
-Pairs = Float[Array, "#k #n"]
 Scalar = Float[Array, ""]
 
 # These two keep the work linear in the size of a group.
@@ -51,11 +50,12 @@ def _pairwise(pred: Column, y: Column, mask: Mask, weight: Column) -> Scalar:
     return jnp.sum(loss) / jnp.maximum(jnp.sum(pairs), 1)
 
 
-def _exp_of_pairs(pred: Column, top: Int[Array, " k"]) -> tuple[Pairs, Pairs]:
-    """exp of a top row's score and of one no higher, over a common factor, with no exp a pair."""
+def _odds_of_swapping(pred: Column, top: Int[Array, " k"]) -> Float[Array, "k n"]:
+    """exp(pred − pred[top]) where that is at most 1, with no exponential for each pair."""
     band = jnp.round(lax.stop_gradient(pred) / _BAND)
-    within, apart = jnp.exp(pred - _BAND * band), band[top, None] - band
-    return within[top, None], within * jnp.where(apart == 0, 1, (apart == 1) * math.exp(-_BAND))
+    within, apart = pred - _BAND * band, band[top, None] - band
+    between = jnp.where(apart == 0, 1, (apart == 1) * math.exp(-_BAND))
+    return jnp.exp(-within[top, None]) * (jnp.exp(within) * between)
 
 
 def _lambdarank(pred: Column, y: Column, mask: Mask, weight: Column) -> Scalar:
@@ -75,10 +75,10 @@ def _lambdarank(pred: Column, y: Column, mask: Mask, weight: Column) -> Scalar:
     # As in LightGBM and XGBoost, close pairs count more and a group's total pull is damped.
     differ = jnp.any(mask & (score != score[top[0]]))
     swap /= jnp.where(differ, 0.01, 1) + jnp.abs(gap)
-    (upper, lower), in_order = _exp_of_pairs(pred, top), gain_gap > 0
-    wrong = jnp.where(in_order, lower, upper) / (upper + lower)
+    odds, in_order = _odds_of_swapping(pred, top), gain_gap > 0
+    wrong = jnp.where(in_order, odds, 1) / (1 + odds)
     pull = 2 * jnp.sum(lax.stop_gradient(swap * wrong)) + 1e-10
-    logistic = jnp.log(1 + lower / upper) + jnp.where(in_order, 0, pred[top, None] - pred)
+    logistic = jnp.log(1 + odds) + jnp.where(in_order, 0, pred[top, None] - pred)
     surrogate = jnp.sum(swap * (weight[top, None] / 2 + weight / 2) * logistic)
     surrogate *= jnp.log1p(pull) / (pull * jnp.log(2))
 
