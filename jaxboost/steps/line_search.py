@@ -68,10 +68,10 @@ def find_crossing(
         best = jnp.where(b.done, b.best, jnp.where(accepted, answer, inside))
 
         # Until there is a bracket, trust the secant from zero if the slope has moved most of the
-        # way; otherwise take ever longer strides.
+        # way or not far beyond it; otherwise take ever longer strides.
         stride = 2.0 ** jnp.minimum(2 + b.count**2 // 2, 16).astype(t.dtype)
         from_zero = t * ratio(-initial_slope, s - initial_slope)
-        near = (jnp.abs(s) < 0.5 * jnp.abs(initial_slope)) & first
+        near = (s > 0.5 * initial_slope) & (s < -3 * initial_slope) & first
         outside = jnp.where(near, from_zero, jnp.where(short, t * stride, t / stride))
         margin = 0.02 * (high - low)
         middle = jnp.sqrt(low) * jnp.sqrt(high)

@@ -21,6 +21,7 @@ _POOR = 0.5  # a Newton step is poor if it leaves this share of the slope, or ov
 _ROUNDING = 1e-3  # a smaller relative rise of the loss may be rounding
 _CLIFF, _HIGHEST_CLIFF = 1e4, 1e28  # times the total loss, and what float32 can still add up
 _SLACK_AT_FULL_RATE, _MOST_SLACK = 0.025, 0.25  # shares of the slope that a search may leave
+_KINKED_GUESS = 0.125  # a kinked loss's stand-in curvature makes most steps far too long
 
 
 def refine(
@@ -48,7 +49,7 @@ def refine(
             lambda: skip,
         )
 
-    multiple, poor = search(find, leaves, step, wanted, rate, guards.kinked.any())
+    multiple, poor = search(find, leaves, step, wanted, rate, guards.kinked)
     solved = (multiple != 1) & (multiple > 0)
     arguments = partial(_smooth_slope, kernels), solve_each, multiple, (leaves, step, guards)
     moving = lax.cond(solved.any(), lambda: as_root(*arguments), lambda: multiple)
@@ -115,26 +116,28 @@ def _find_multiples(
     leaves: Leaves,
     step: Float[Array, "nodes w"],
     rate: Float[Array, " w"],
-    kinked: Bool[Array, ""],
+    kinked: Bool[Array, " k"],
     always: bool,
 ) -> tuple[Float[Array, " #nodes"], Bool[Array, ""]]:
     initial = (leaves.total_g * step).sum(axis=1) + _penalty_slope(leaves, step, 0)
     initial = _by_line(leaves, initial)
     tolerance, max_trials = (1e-4, 24) if always else (1e-2, 10)
     slack: Any = 0.0
+    guess = jnp.ones_like(initial)
     if step.dtype == np.float64:  # asked for by those who check derivatives, among others
         tolerance, max_trials = 1e-9, 40
     elif leaves.objective.sample is not None and not always:
         # Each trial is a pass over many rows, and later rounds mend what a small step misses.
         slack = jnp.minimum(_MOST_SLACK, ratio(_SLACK_AT_FULL_RATE, jnp.abs(rate).max()))
+        guess = jnp.where(kinked.all(), _KINKED_GUESS, guess)
 
     def is_poor(slopes: Array) -> Array:
         return ~(jnp.where(initial < 0, jnp.abs(slopes), 0).sum() <= _POOR * jnp.abs(initial).sum())
 
     def settle(slopes: Array) -> Array:
         change = 1 - slopes / initial  # over what the Newton step expected
-        enough = (slack > _MOST_SLACK / 2) & ~kinked & (change > 0.6) & (change < jnp.inf)
-        good = ~is_poor(slopes) & (slopes <= -initial)
+        enough = (slack > _MOST_SLACK / 2) & ~kinked.any() & (change > 0.6) & (change < jnp.inf)
+        good = (guess == 1) & ~is_poor(slopes) & (slopes <= -initial)
         return jnp.where(good, 1, jnp.where(enough, _exponential_crossing(change), jnp.nan))
 
     slope = _true_slopes(kernels, leaves, step)
@@ -143,7 +146,7 @@ def _find_multiples(
     crossing = find_crossing(
         lambda multiple: slope(multiple) - aim,
         initial - aim,
-        jnp.ones_like(initial),
+        guess,
         flat=(tolerance + slack) * jnp.abs(initial) + aim / 2,
         tolerance=tolerance,
         max_trials=max_trials,

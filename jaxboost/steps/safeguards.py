@@ -159,12 +159,13 @@ def safe_derivatives(
 def _own_distances(point: _Point, guards: Safeguards) -> Float[Array, "k n"]:
     """How many reaches each row is from its own minimum, roughly."""
 
-    def halve(step: Array, octave: Array) -> Array:
-        short = point.slopes(guards.reach[:, None] * jnp.exp2(octave), guards.kinked) < 0
-        return octave + jnp.where(short, _OCTAVES, -_OCTAVES) / (2 << step).astype(octave.dtype)
+    factors = jnp.asarray(np.exp2(_OCTAVES / (2 << np.arange(_HALVINGS))), point.g.dtype)
 
-    count = _HALVINGS * guards.kinked.any()
-    return jnp.exp2(lax.fori_loop(0, count, halve, jnp.full_like(point.g, 3)))
+    def halve(step: Array, distance: Array) -> Array:
+        short = point.slopes(guards.reach[:, None] * distance, guards.kinked) < 0
+        return distance * jnp.where(short, factors[step], 1 / factors[step])
+
+    return lax.fori_loop(0, _HALVINGS * guards.kinked.any(), halve, jnp.full_like(point.g, 8))
 
 
 def constant_curvature(

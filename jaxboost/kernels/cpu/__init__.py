@@ -73,8 +73,9 @@ class CpuKernels:
         scratch = workspace.describe(bins, n_lanes, sizes)
         scratch = run(workspace.choose_units, 1, (g, h, peaks, counts, may_narrow), writes=scratch)
         totals = empty((threads, n_lanes), "int64")
-        packed, work, totals = run(
-            workspace.pack, threads, (g, h, sampled, counts), scratch, (totals,)
+        room = totals, empty((threads, 2 * workspace.PACKED_BLOCK), "int64")
+        packed, work, totals, _ = run(
+            workspace.pack, threads, (g, h, sampled, counts), scratch, room
         )
         return _State(packed, totals, work)
 
@@ -157,7 +158,7 @@ class CpuKernels:
         self, leaf: Int[Array, " n"], values: tuple[Float[Array, "k n"], ...], n_nodes: int
     ) -> tuple[Float[Array, "nodes k"], ...]:
         n_blocks, k = sums.count_blocks(len(leaf), n_nodes), len(values[0])
-        blocks = empty((n_blocks, k, n_nodes, len(values)), "float64")
+        blocks = empty((n_blocks, k, sums.COPIES, n_nodes, len(values)), "float64")
         (blocks,) = run(
             sums.sum_blocks, min(self.threads, n_blocks), (leaf, values), writes=(blocks,)
         )

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxboost.data.bins import Bins, Cells, Layout
 from jaxboost.kernels.cpu.bridge import empty, run
-from jaxboost.kernels.cpu.intrinsics import FULL_COLUMN
+from jaxboost.kernels.cpu.intrinsics import FULL_COLUMN, flat
 from jaxboost.kernels.cpu.programs import kept
 from jaxboost.native import U, kernel, share
 from jaxboost.pytrees import is_traced
@@ -15,6 +15,7 @@ from jaxboost.pytrees import is_traced
 LINE = 64  # the one-byte codes in a cache line
 
 _BLOCK = 512
+_BLOCK_OF_LONG_ROWS = 16  # whose cache lines compete for a few places in the cache
 _LARGE_COPY = 128 << 20  # bytes
 _ROWS_PER_CODE = 32  # a joint histogram pays only if it has far fewer cells than there are rows
 
@@ -105,9 +106,10 @@ def _join(
 ) -> None:
     begin, end = share(len(by_row), thread, threads)
     n_columns = by_row.shape[1]
-    for first in range(begin, end, _BLOCK):
-        block = by_row[first : min(first + _BLOCK, end)]
-        codes = block.reshape(block.size)
+    size = _BLOCK if n_columns <= LINE else _BLOCK_OF_LONG_ROWS
+    for first in range(begin, end, size):
+        block = by_row[first : min(first + size, end)]
+        codes = flat(block)
         for i in range(len(codes)):
             codes[U(i)] = 0
         for feature in range(len(by_feature)):

@@ -9,9 +9,11 @@ from jaxboost.kernels.cpu.intrinsics import (
     FULL_GROUP,
     GROUP,
     add_rows,
+    flat,
     prefetch,
 )
 from jaxboost.kernels.cpu.pool import BUILT, node_size
+from jaxboost.kernels.cpu.routing import prefetch_entries
 from jaxboost.kernels.cpu.workspace import (
     BEGIN,
     NARROW_ROWS,
@@ -96,7 +98,7 @@ def _add_dense(
 ) -> None:
     """Add `rows[begin:end]`: a cache line of each at a time, in blocks that stay in the cache."""
     (n, stride), start = columns.by_row.shape, columns.start
-    codes, n_columns = columns.by_row.reshape(n * stride), len(start) - 1
+    codes, n_columns = flat(columns.by_row), len(start) - 1
     n_words, width = word_layout(len(packed.unit), packed.narrow[0])
     size = _BLOCK_ROWS * width
     for first in range(0, n_columns, LINE):
@@ -129,6 +131,7 @@ def _add_sparse(cells: Cells, rows: Any, packed: Packed, n_bins: int, scratch: A
         words = packed.words[word_offset(word, len(cells.row_start) - 1) :]
         paired = word + 1 < n_words
         for i in range(len(rows)):
+            prefetch_entries(cells, rows, i)
             later = rows[min(i + 2, len(rows) - 1)]
             for b in cells.entries[cells.row_start[later] : cells.row_start[later + 1]]:
                 prefetch(target, b * width)

@@ -5,6 +5,7 @@ from typing import Any
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
+from numba.np.arrayobj import populate_array
 
 from jaxboost.native import intrinsic
 
@@ -27,9 +28,25 @@ def lowest_bit(_: Any, word: Any) -> Any:
     return types.int64(word), emit
 
 
-def _vector_at(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
+@intrinsic
+def flat(_: Any, array: Any) -> Any:
+    """A contiguous array as one axis. Numba's `reshape` would call into its runtime."""
+    kind = array.copy(ndim=1)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        whole = context.make_array(array)(context, builder, args[0])
+        view = context.make_array(kind)(context, builder)
+        populate_array(view, whole.data, [whole.nitems], [whole.itemsize], whole.itemsize, None)
+        return view._getvalue()
+
+    return (kind(array), emit) if array.layout == "C" else None
+
+
+def _vector_at(
+    context: Any, builder: Any, kind: Any, array: Any, index: Any, size: int = VECTOR
+) -> Any:
     data = context.make_array(kind)(context, builder, array).data
-    vector = ir.VectorType(context.get_data_type(kind.dtype), VECTOR)
+    vector = ir.VectorType(context.get_data_type(kind.dtype), size)
     return builder.bitcast(builder.gep(data, [index]), vector.as_pointer())
 
 
@@ -39,15 +56,41 @@ def _count_true(builder: Any, flags: Any) -> Any:
 
 @intrinsic
 def count_below(_: Any, values: Any, at: Any, limit: Any) -> Any:
-    """How many of the `VECTOR` float64 values from `at` on are below the limit."""
+    """How many of the `VECTOR` real or unsigned values from `at` on are below the limit."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        own = builder.load(_vector_at(context, builder, signature.args[0], *args[:2]), align=8)
+        own = builder.load(_vector_at(context, builder, signature.args[0], *args[:2]), align=4)
         first = builder.insert_element(own, args[2], _I32(0))
         limits = builder.shuffle_vector(first, first, ir.VectorType(_I32, VECTOR)(None))
-        return _count_true(builder, builder.fcmp_ordered("<", own, limits))
+        real = isinstance(values.dtype, types.Float)
+        compare = builder.fcmp_ordered if real else builder.icmp_unsigned
+        return _count_true(builder, compare("<", own, limits))
 
-    return types.int64(values, types.int64, types.float64), emit
+    return types.int64(values, types.int64, values.dtype), emit
+
+
+@intrinsic
+def add_pair(_: Any, sums: Any, at: Any, first: Any, second: Any) -> Any:
+    """Add two reals to the float64 `sums[at]` and `sums[at + 1]`, as one vector."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        place = _vector_at(context, builder, signature.args[0], *args[:2], size=2)
+        total, pair = builder.load(place, align=8), ir.VectorType(args[2].type, 2)(None)
+        for index, value in enumerate(args[2:]):
+            pair = builder.insert_element(pair, value, _I32(index))
+        builder.store(builder.fadd(total, builder.fpext(pair, total.type)), place, align=8)
+
+    return types.void(sums, types.int64, first, first), emit
+
+
+@intrinsic
+def opaque(_: Any, word: Any) -> Any:
+    """The word itself. LLVM cannot see where it came from, and so cannot make a branch of it."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.asm(ir.FunctionType(_I64, [_I64]), "", "=r,0", args, side_effect=False)
+
+    return types.int64(types.int64), emit
 
 
 @intrinsic

@@ -4,8 +4,8 @@ from typing import Any
 
 from jaxboost.data.bins import Cells, Layout
 from jaxboost.kernels.cpu.columns import Columns
-from jaxboost.kernels.cpu.intrinsics import lowest_bit, prefetch
-from jaxboost.kernels.cpu.routing import first_at_least
+from jaxboost.kernels.cpu.intrinsics import flat, lowest_bit, opaque, prefetch
+from jaxboost.kernels.cpu.routing import first_at_least, prefetch_entries
 from jaxboost.kernels.cpu.workspace import Packed, add_word, word_layout, word_offset
 from jaxboost.native import U, inline, kernel
 
@@ -15,7 +15,7 @@ def occupy(cells: Any, occupied: Any, b: int, n_lanes: int) -> None:
     """Mark a bin, and clear what it held if it was unmarked. So `cells` never needs clearing."""
     word = occupied[U(b >> 6)]
     occupied[U(b >> 6)] = word | (1 << (b & 63))
-    keep = -((word >> (b & 63)) & 1)
+    keep = opaque(-((word >> (b & 63)) & 1))
     for lane in range(n_lanes):
         cells[U(b * n_lanes + lane)] &= keep
 
@@ -42,14 +42,14 @@ def list_dense(
     occupied: Any,
 ) -> None:
     n, n_lanes, narrow = by_feature.shape[1], len(packed.unit), packed.narrow[0]
-    bins, step = by_feature.reshape(by_feature.size)[feature * n :], 1
+    bins, step = flat(by_feature)[feature * n :], 1
     column = columns.column[feature]
     n_codes = columns.start[column + 1] - columns.start[column]
     alone = n_codes == layout.start[feature + 1] - layout.start[feature]
     alone |= len(columns.start) == len(layout.start)
     # A few rows' cache lines serve every feature.
     if alone and (64 * len(rows) < n or not len(by_feature)):
-        bins, step = columns.by_row.reshape(columns.by_row.size)[column:], columns.by_row.shape[1]
+        bins, step = flat(columns.by_row)[column:], columns.by_row.shape[1]
     if n_lanes == 2:  # as a constant, this unrolls the commonest case
         for row in rows:
             _add_row(cells, occupied, bins[U(row * step)], packed.words, row, n, 2, narrow)
@@ -64,7 +64,8 @@ def list_sparse(
 ) -> None:
     """List the bins from `begin` to `end`, counted from `begin`."""
     n, n_lanes, narrow = len(table.row_start) - 1, len(packed.unit), packed.narrow[0]
-    for row in rows:
+    for i, row in enumerate(rows):
+        prefetch_entries(table, rows, i)
         entries = table.entries[table.row_start[row] : table.row_start[row + 1]]
         entries = entries[first_at_least(entries, begin) : first_at_least(entries, end)]
         for b in entries:  # nearly every cell misses the cache, so let the misses overlap

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from jaxboost.data.wide import Wide
 from jaxboost.kernels.cpu.bridge import empty, run
+from jaxboost.kernels.cpu.intrinsics import VECTOR, count_below
 from jaxboost.native import U, inline, kernel, share, thread_count
 
 SHORT_LIST = 512
@@ -87,30 +88,26 @@ def _scatter(
 def order_by_counting(keys: UInt32[Array, "lists n"]) -> Int[Array, "lists n"]:
     """The stable order of each short list."""
     threads = _threads_for(keys.size)
-    room = empty(keys.shape, np.int32), empty((threads, 2 * SHORT_LIST), np.int32)
-    return run(_count_places, threads, (keys,), writes=room)[0]
+    room = (threads, 2 * SHORT_LIST)  # the spare half keeps threads apart
+    writes = empty(keys.shape, np.int32), empty(room, np.uint32), empty(room, np.int32)
+    return run(_count_places, threads, (keys,), writes=writes)[0]
 
 
 @kernel
-def _count_places(thread: int, threads: int, keys: Any, order: Any, ties: Any) -> None:
-    """A key's place is the number of lower ones, which vectorises, plus its earlier ties."""
-    tied, last = ties[thread], keys.shape[1] - 1
+def _count_places(thread: int, threads: int, keys: Any, order: Any, lists: Any, ties: Any) -> None:
+    """A key's place is the number of lower ones, counted in vectors, plus its earlier ties."""
+    own, tied, n = lists[thread], ties[thread], keys.shape[1]
+    for i in range(n, n + VECTOR):
+        own[U(i)] = 0xFFFFFFFF
     for index in range(*share(len(keys), thread, threads)):
-        own = keys[index]
-        for i in range(len(own)):
-            tied[U(i)] = 0
-        for first in range(0, len(own), 4):  # four keys share each load, as the digits of one sum
-            a, b = own[U(first)], own[U(min(first + 1, last))]
-            c, d = own[U(min(first + 2, last))], own[U(min(first + 3, last))]
-            low = high = np.int32(0)
-            for j in range(len(own)):
-                key = own[U(j)]
-                low = np.int32(low + (key < a) + ((key < b) << 16))
-                high = np.int32(high + (key < c) + ((key < d) << 16))
-            for i in range(min(4, len(own) - first)):
-                place = int(low if i < 2 else high) >> 16 * (i & 1) & 0xFFFF
-                order[index, U(place + tied[U(place)])] = first + i
-                tied[U(place)] += 1
+        for i in range(n):
+            own[U(i)], tied[U(i)] = keys[index, U(i)], 0
+        for i in range(n):
+            place = 0
+            for vector in range((n + VECTOR - 1) // VECTOR):
+                place += count_below(own, vector * VECTOR, own[U(i)])
+            order[index, U(place + tied[U(place)])] = i
+            tied[U(place)] += 1
 
 
 def ordered_pairs(

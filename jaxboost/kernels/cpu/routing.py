@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxboost.data.bins import Bins, Layout
-from jaxboost.kernels.cpu.intrinsics import CAN_COMPRESS, VECTOR, part_vector, prefetch
+from jaxboost.kernels.cpu.intrinsics import CAN_COMPRESS, VECTOR, flat, part_vector, prefetch
 from jaxboost.kernels.cpu.pool import node_size
 from jaxboost.kernels.cpu.workspace import BEGIN, END, LEFT, PARENT, SLOT, Work
 from jaxboost.kernels.interface import Splits
@@ -14,6 +14,7 @@ from jaxboost.native import U, inline, kernel, share
 BLOCK = 256  # rows, whose sides are found together
 
 _CLOSE = 8  # bytes; the processor fetches bins that lie this close together by itself
+_ROWS_AHEAD = 8
 _LEAF_BLOCK = 1 << 16  # rows, whose leaves stay in the second-level cache as they are written
 
 
@@ -35,8 +36,8 @@ class Table(NamedTuple):
 @inline
 def _column(cells: Table, feature: int) -> tuple[Any, Any]:
     """A row's bin is `bins[row * step]`."""
-    flat, length = cells.dense.reshape(cells.dense.size), cells.dense.shape[1]
-    return flat[feature if cells.by_row else feature * length :], U(length if cells.by_row else 1)
+    bins, length = flat(cells.dense), cells.dense.shape[1]
+    return bins[feature if cells.by_row else feature * length :], U(length if cells.by_row else 1)
 
 
 @inline
@@ -47,6 +48,16 @@ def first_at_least(ascending: Any, value: int) -> int:
         low += (size - half) * (ascending[U(low + half)] < value)
         size = half
     return low
+
+
+@inline
+def prefetch_entries(cells: Any, rows: Any, i: int) -> None:
+    """Start to fetch the sparse rows that come a little after `rows[i]`."""
+    last = len(rows) - 1
+    prefetch(cells.row_start, rows[U(min(i + 2 * _ROWS_AHEAD, last))])
+    first = cells.row_start[rows[U(min(i + _ROWS_AHEAD, last))]]
+    for line in range(4):  # the processor goes on with a longer row by itself
+        prefetch(cells.entries, first + 16 * line)
 
 
 @inline
@@ -95,7 +106,7 @@ def _find_sides(
     (bins, step), ahead = _column(cells, feature), rows[min(BLOCK, len(rows) - len(right)) :]
     if len(cells.row_start):
         for j in range(len(right)):
-            prefetch(cells.entries, cells.row_start[ahead[U(j)]])
+            prefetch_entries(cells, rows, j)
             right[U(j)] = _find_bin(layout, cells, feature, rows[U(j)])
     elif (rows[-1] - rows[0]) * step < _CLOSE * len(rows):
         for j in range(len(right)):

@@ -7,6 +7,7 @@ import numpy as np
 from jaxboost.data.bins import Bins, Cells, Layout
 from jaxboost.kernels.cpu.bridge import empty
 from jaxboost.kernels.cpu.columns import Columns
+from jaxboost.kernels.cpu.intrinsics import flat
 from jaxboost.kernels.cpu.listing import any_marked, drain, list_dense, list_sparse, occupy
 from jaxboost.kernels.cpu.pool import (
     DEDUCTED,
@@ -171,9 +172,11 @@ def search(
 
 @inline
 def _deduct(histogram: Any, cells: Any, bins: Any, n_lanes: int) -> None:
-    for b in bins:
-        for lane in range(b * n_lanes, (b + 1) * n_lanes):
-            histogram[U(lane)] -= cells[U(lane)]
+    for lane in range(0, n_lanes, 2):
+        for b in bins:
+            cell = b * n_lanes + lane
+            histogram[U(cell)] -= cells[U(cell)]
+            histogram[U(cell + 1)] -= cells[U(cell + 1)]
 
 
 @inline
@@ -235,9 +238,9 @@ def pick(
         )
         for word in range(splits.levels.shape[1]):
             splits.levels[i, word] = exists * found.levels[chosen, i, word]
-        sums = splits.sums[i].reshape(2, 2 * n_outputs)
+        sums = flat(splits.sums[i])
         for lane in range(2 * n_outputs):
-            sums[0, lane] = sums[1, lane] = 0
+            sums[lane] = sums[2 * n_outputs + lane] = 0
         if not exists:
             continue
         total, left = work.sums[index, 0], found.left[chosen, i]
@@ -246,5 +249,5 @@ def pick(
         for lane in range(len(unit)):
             work.sums[index, 1, lane] = left[lane]
         for lane in range(2 * n_outputs):
-            sums[0, lane] = left[lane] * unit[lane]
-            sums[1, lane] = (total[lane] - left[lane]) * unit[lane]
+            sums[lane] = left[lane] * unit[lane]
+            sums[2 * n_outputs + lane] = (total[lane] - left[lane]) * unit[lane]

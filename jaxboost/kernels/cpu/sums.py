@@ -2,7 +2,11 @@
 
 from typing import Any
 
+from jaxboost.kernels.cpu.intrinsics import add_pair, flat
 from jaxboost.native import U, kernel, share
+
+# Rows take turns at these, so that in a large leaf each add need not wait for the one before it.
+COPIES = 4
 
 
 def count_blocks(n_rows: int, n_nodes: int) -> int:
@@ -12,22 +16,27 @@ def count_blocks(n_rows: int, n_nodes: int) -> int:
 
 @kernel
 def sum_blocks(thread: int, threads: int, leaf: Any, values: tuple, sums: Any) -> None:
-    """`values` are arrays of one shape `(k, rows)`, and `sums` is `(blocks, k, nodes, arrays)`."""
+    """`values` are arrays `(k, rows)`, and `sums` is `(blocks, k, COPIES, nodes, arrays)`.
+
+    The first copy ends up with the block's sums.
+    """
+    size = sums.shape[3] * len(values)
     for block in range(*share(len(sums), thread, threads)):
         begin, end = share(len(leaf), block, len(sums))
         for k in range(sums.shape[1]):
-            out = sums[block, k].reshape(sums.shape[2] * len(values))
+            out = flat(sums[block, k])
             for i in range(len(out)):
                 out[U(i)] = 0.0
             for row in range(begin, end):
-                at = leaf[U(row)] * len(values)
-                if len(values) == 2:  # with all loads first, this is one vector add
-                    a = out[U(at)] + values[0][U(k), U(row)]
-                    b = out[U(at + 1)] + values[-1][U(k), U(row)]
-                    out[U(at)], out[U(at + 1)] = a, b
+                at = (row & (COPIES - 1)) * size + leaf[U(row)] * len(values)
+                if len(values) == 2:
+                    add_pair(out, at, values[0][U(k), U(row)], values[-1][U(k), U(row)])
                     continue
                 for index in range(len(values)):
                     out[U(at + index)] += values[index][U(k), U(row)]
+            for copy in range(1, COPIES):
+                for i in range(size):
+                    out[U(i)] += out[U(copy * size + i)]
 
 
 @kernel
@@ -39,5 +48,5 @@ def add_blocks(thread: int, threads: int, sums: Any, out: Any) -> None:
             for index in range(len(out)):
                 total = 0.0
                 for block in range(len(sums)):
-                    total += sums[U(block), U(k), U(node), U(index)]
+                    total += sums[U(block), U(k), 0, U(node), U(index)]
                 out[index, node, k] = total

@@ -17,6 +17,7 @@ from jaxboost.native import U, inline, kernel, share
 
 NARROW_BITS = 18
 NARROW_ROWS = 8190  # the rows that a narrow sum can take: under 2**(31 - NARROW_BITS)
+PACKED_BLOCK = 256  # rows, whose words stay in the cache from lane to lane
 
 # Columns of `Work.nodes`.
 BEGIN, END, PARENT, SLOT, LEFT = range(5)
@@ -24,7 +25,6 @@ BEGIN, END, PARENT, SLOT, LEFT = range(5)
 _POOL_BYTES = 256 << 20
 _HISTOGRAM_BYTES = 32 << 20
 _PRECISION_SAMPLE = 2048
-_PACKED_BLOCK = 512  # rows, whose words stay in the cache from lane to lane
 
 
 class Packed(NamedTuple):
@@ -192,19 +192,27 @@ def choose_units(
 
 @inline
 def _pack_lanes(
-    low: Any, high: Any, units: Any, narrow: bool, out: Any, width: int, totals: Any
+    low: Any, high: Any, units: Any, narrow: bool, out: Any, width: int, totals: Any, room: Any
 ) -> None:
-    """Round two lanes of a run of rows into one word each, or into two adjacent words."""
+    """Round two lanes of a run of rows into one word each, or into two adjacent words.
+
+    Only a loop that leaves no gaps vectorises, so words that have to be spread go through `room`.
+    """
+    own = 1 if narrow else 2
+    words = out if width == own else room
     low_scale, high_scale, low_total, high_total = 1 / units[0], 1 / units[1], totals[0], totals[1]
     for i in range(len(low)):
         a = np.int64(np.rint(low[U(i)] * low_scale))
         b: Any = np.int64(np.rint(high[U(i)] * high_scale))
         low_total, high_total = low_total + a, high_total + b
         if narrow:
-            out[U(i * width)] = a + (b << 32)
+            words[U(i)] = a + (b << 32)
         else:
-            out[U(i * width)], out[U(i * width + 1)] = a, b
+            words[U(2 * i)], words[U(2 * i + 1)] = a, b
     totals[0], totals[1] = low_total, high_total
+    for word in range(own * (width > own)):
+        for i in range(len(low)):
+            out[U(i * width + word)] = room[U(i * own + word)]
 
 
 @kernel
@@ -218,6 +226,7 @@ def pack(
     packed: Packed,
     work: Work,
     totals: Any,
+    rooms: Any,
 ) -> None:
     """Round each thread's rows, add them up, and list them."""
     (n_outputs, n), narrow = g.shape, packed.narrow[0]
@@ -225,21 +234,21 @@ def pack(
     _, width = word_layout(len(packed.unit), narrow)
     for lane in range(len(packed.unit)):
         totals[thread, lane] = 0
-    size = max(1, end - begin) if width == 1 else _PACKED_BLOCK
+    room, size = rooms[thread], max(1, end - begin) if len(packed.unit) == 2 else PACKED_BLOCK
     for first in range(begin, end, size):
         rows = slice(first, min(first + size, end))
         for lane in range(0, len(packed.unit), 2):
             out = packed.words[word_offset(lane // 2 if narrow else lane, n) + first * width :]
             units, total = packed.unit[lane:], totals[thread, lane:]
             if lane == 2 * n_outputs:
-                _pack_lanes(sampled[rows], sampled[rows], units, narrow, out, width, total)
+                _pack_lanes(sampled[rows], sampled[rows], units, narrow, out, width, total, room)
                 continue
             low = (g[lane] if lane < n_outputs else h[lane - n_outputs])[rows]
             high = (g[lane + 1] if lane + 1 < n_outputs else h[lane + 1 - n_outputs])[rows]
-            if width == 1:  # as constants, these let the commonest case vectorise
-                _pack_lanes(low, high, units, True, out, 1, total)
+            if narrow:  # as a constant, this lets the loop vectorise
+                _pack_lanes(low, high, units, True, out, width, total, room)
             else:
-                _pack_lanes(low, high, units, narrow, out, width, total)
+                _pack_lanes(low, high, units, False, out, width, total, room)
 
     inside = 0
     for other in range(thread):
