@@ -23,9 +23,9 @@ from jaxboost.processes import gather
 from jaxboost.steps.implicit import SEARCHED
 from jaxboost.tree.shape import tree_sizes
 
-# Ctrl-C is answered between chunks. But each maps its memory anew, which on a large table costs
-# nearly as much as a round, so a few rounds may take longer.
-_CHUNK_SECONDS, _FEW_ROUNDS, _FEW_ROUNDS_SECONDS = 0.5, 32, 3.0
+# Progress is shown between chunks, and Ctrl-C loses the one that is running. But each maps its
+# memory anew, which on a large table costs as much as a round, so a few rounds may take longer.
+_CHUNK_SECONDS, _FEW_ROUNDS, _FEW_ROUNDS_SECONDS = 0.5, 64, 3.0
 _CHUNK_ROUNDS = 128
 _CHUNK_BYTES = 1 << 24
 MAX_PADDED_BYTES = 1 << 31
@@ -100,7 +100,7 @@ def run_in_chunks(
 def _next_count(count: int, seconds: float) -> int:
     speed = count / seconds
     wanted = max(_CHUNK_SECONDS * speed, min(_FEW_ROUNDS, _FEW_ROUNDS_SECONDS * speed))
-    return max(1, min(16 * count, int(wanted)))
+    return max(1, min(_FEW_ROUNDS * count, int(wanted)))
 
 
 def run_whole(
