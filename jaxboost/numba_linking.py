@@ -1,9 +1,11 @@
-"""Sparing Numba the machine code of functions that only other compiled functions call.
+"""Compiling more quickly the functions that only other compiled functions call.
 
-Each caller links in such a function's LLVM code and makes its own machine code of it. Numba 0.68
-also makes a copy that never runs, which takes an eighth of the first fit after installing.
+Each caller links in such a function's LLVM code, optimises it and makes machine code of it. Numba
+0.68 does the same to a copy that never runs, which takes a quarter of the first fit after
+installing.
 """
 
+import gc
 from typing import Any
 
 from llvmlite import binding, ir
@@ -14,6 +16,9 @@ _POINTER = ir.IntType(8).as_pointer()
 
 
 class _Library(codegen.JITCodeLibrary):
+    def _optimize_final_module(self) -> None:
+        pass
+
     def _finalize_final_module(self) -> None:
         whole, stub = self._final_module, self._codegen._create_empty_module(self.name)
         for variable in whole.global_variables:
@@ -30,4 +35,10 @@ class ForLinking(compiler.Compiler):
 
     def compile_extra(self, func: Any) -> Any:
         self.state.library = _Library(self.state.targetctx.codegen(), func.__qualname__)
-        return super().compile_extra(func)
+        collecting = gc.isenabled()
+        gc.disable()  # Numba's many objects set off collections, and each walks all of JAX's
+        try:
+            return super().compile_extra(func)
+        finally:
+            if collecting:
+                gc.enable()
