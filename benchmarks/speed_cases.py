@@ -137,12 +137,24 @@ TRAINING = {
     "auc": rivalled(600_000, params={"eval_metric": "auc"}, job=fit_and_watch),
     "small": rivalled(2000),
 }
+shaped = partial(Case, 100_000, libraries=(*PAIR, "lightgbm", "lightgbm-quantised"))
+LEVELS = (5, 10, 15, 20, 100, 300, 1000, 1500)
+SHAPES = {
+    "one_hot": shaped(table=synthetic.one_hot),
+    "one_hot_sparse": shaped(table=partial(synthetic.one_hot, levels=LEVELS, stored_sparse=True)),
+    "mostly_zero": shaped(table=synthetic.mostly_zero),
+    "many_levels": shaped(table=partial(synthetic.mixed, n_levels=5000)),
+    "many_classes": replace(
+        shaped(tasks.softmax, partial(synthetic.classes, n_classes=100), {"n_estimators": 10}),
+        n_rows=10_000,
+    ),
+    "tiny": replace(shaped(), n_rows=300),
+}
 FEATURES = {
     "squared": Case(500_000, tasks.squared, libraries=NEWTON),
     "logistic": Case(500_000, tasks.logistic, libraries=NEWTON),
     "multiclass": Case(50_000, tasks.softmax),
     "categorical": Case(table=synthetic.mixed),
-    "many_levels": Case(100_000, table=partial(synthetic.mixed, n_levels=5000)),
     "very_sparse": Case(
         100_000, table=partial(synthetic.sparse, n_columns=50_000), params={"n_estimators": 3}
     ),
@@ -189,5 +201,11 @@ SCALING = {
     "outputs_3": vector(partial(synthetic.outputs, n_outputs=3)),
     "outputs_30": vector(partial(synthetic.outputs, n_outputs=30)),
 }
-SUITES = {"training": TRAINING, "custom": CUSTOM_LOSSES, "scaling": SCALING, "features": FEATURES}
+SUITES = {
+    "training": TRAINING,
+    "shapes": SHAPES,
+    "custom": CUSTOM_LOSSES,
+    "scaling": SCALING,
+    "features": FEATURES,
+}
 CASES = {name: case for suite in SUITES.values() for name, case in suite.items()}

@@ -39,6 +39,32 @@ def sparse(n_rows, kind, n_columns=5000):
     return _with_target(X, X[:, :200] @ rng.normal(0, 8, 200), kind, rng)
 
 
+def one_hot(n_rows, kind, levels=(5, 10, 15, 20, 40, 50, 60, 100), stored_sparse=False):
+    """5 numeric columns, and a 0/1 column for each level of several categorical ones."""
+    rng = np.random.default_rng(0)
+    numbers = rng.standard_normal((n_rows, 5), dtype=np.float32)
+    signal, parts = numbers[:, 0] * numbers[:, 1] + numbers[:, 2], [numbers]
+    for n_levels in levels:
+        codes = (n_levels * rng.random(n_rows) ** 2).astype(int)
+        signal = signal + rng.normal(0, 0.5, n_levels)[codes]
+        parts.append(scipy.sparse.eye_array(n_levels, dtype=np.float32, format="csr")[codes])
+    X = scipy.sparse.hstack(parts, format="csr")
+    return _with_target(X if stored_sparse else X.toarray(), signal, kind, rng)
+
+
+def mostly_zero(n_rows, kind):
+    """A dense array of 300 columns, with 5% of its cells not zero."""
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((n_rows, 300), dtype=np.float32) * (rng.random((n_rows, 300)) < 0.05)
+    return _with_target(X, X[:, :60] @ rng.normal(size=60), kind, rng)
+
+
+def classes(n_rows, kind, n_classes):
+    """`dense`, with its target cut into classes of equal size."""
+    rows = dense(n_rows, "real")
+    return replace(rows, y=rows.y.argsort().argsort() * n_classes // n_rows)
+
+
 def queries(n_rows, kind):
     """`dense`, in groups of 5 to 150 rows."""
     sizes = np.random.default_rng(0).integers(5, 151, n_rows // 5)

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
+import numba
 import numpy as np
 import pandas as pd
 import pytest
@@ -18,13 +19,15 @@ from jaxboost.data import wide
 from jaxboost.data.features import read_features
 from jaxboost.data.matrix import as_matrix, to_device
 from jaxboost.kernels import _BY_NAME, choose_kernels
-from jaxboost.kernels.cpu import columns, workspace
+from jaxboost.kernels.cpu import columns, sparsity, workspace
+from jaxboost.kernels.cpu.merging import sort_by
 from jaxboost.kernels.xla import pool
 from jaxboost.tree.binning import make_bins
 from tests.cuda_host import CUDA, ON_GPU
 from tests.naive import assert_same_trees, naive_tree, paths, trees
 
 RULES = {"max_depth": 4, "reg_lambda": 1.0, "min_child_weight": 1.0}
+SAMPLING = {"subsample": 0.7, "colsample_bytree": 0.9, "colsample_bynode": 0.7}
 
 
 def squared(pred, y):
@@ -78,6 +81,16 @@ def mostly_zero(n=1000):
     y = X @ rng.normal(size=30) + noise / 3
     X[rng.random(X.shape) < 0.01] = np.nan
     return sparse.csr_array(X), y, weight
+
+
+def mostly_constant(n=3000, k=0):
+    """A dense table whose usual value is zero, a middle one, missing, or a level."""
+    rng = np.random.default_rng(4)
+    rare = rng.normal(size=(n, 60)) * (rng.random((n, 60)) < 0.06)
+    y = rare @ rng.normal(size=(60, *[k][:k])) + rng.normal(size=(n, *[k][:k])) / 3
+    table = pd.DataFrame(np.where(rare == 0, np.tile([0, 0.3, np.nan], 20), rare))
+    table["level"] = pd.Categorical((2 * rare[:, 0]).round().astype(int).astype(str))
+    return table.drop(columns=0), y, rng.uniform(0.5, 2, n)
 
 
 def full_columns(n=9000, k=0):
@@ -181,6 +194,39 @@ def test_a_table_kept_only_by_row_gives_the_same_trees(monkeypatch):
     assert_same_trees(model, expected)
 
 
+@pytest.mark.parametrize(("k", "params"), [(0, SAMPLING), (3, {"min_child_samples": 5})])
+def test_skipping_each_features_usual_bin_gives_the_same_trees(monkeypatch, k, params):
+    X, y, weight = mostly_constant(k=k)
+
+    def train():
+        with on_device_for("numba"):
+            bins = make_bins(*read_features(X), 256, choose_kernels("numba", 2, "cpu"), 2)
+        options = params | {"n_estimators": 3, "max_depth": 8, "kernels": "numba"}
+        return bins.index.unusual, fit(X, y, weight=weight, **options)
+
+    unusual, model = train()
+    assert unusual.cells.row_start[-1] < X.size / 10
+    monkeypatch.setattr(sparsity, "_ROW_COST", X.shape[1])
+    unusual, expected = train()
+    assert unusual is None
+    assert_same_trees(model, expected)
+
+
+@pytest.mark.parametrize("n", [0, 1, 16, 63, 65, 128, 1000])
+def test_levels_sort_stably(n):
+    rng = np.random.default_rng(n)
+    keys = rng.choice([-1e300, -0.0, 0.0, 1e-300, np.inf, *rng.normal(size=n // 2)], n)
+    items = np.sort(rng.permutation(2**16)[:n]).astype(np.int32)
+    expected = items[np.argsort(keys, kind="stable")]
+    sort_from_python(items, keys, *np.zeros((2, n + 16), np.int64))
+    assert_array_equal(items, expected)
+
+
+@numba.njit
+def sort_from_python(items, keys, room, more_room):
+    sort_by(items, keys, room, more_room)
+
+
 @pytest.mark.parametrize("max_bin", [16, 256, None])
 @pytest.mark.parametrize("table", [numeric, categorical, mostly_zero])
 def test_both_kernels_bin_alike(table, max_bin):
@@ -211,7 +257,6 @@ def assert_kernels_agree(X, y, weight, other="xla", **params):
     return fast, portable
 
 
-SAMPLING = {"subsample": 0.7, "colsample_bytree": 0.9, "colsample_bynode": 0.7}
 CASES = {
     "joined columns": (numeric(2000), {}),
     "sampled and counted": (numeric(2000), SAMPLING | {"min_child_samples": 40}),
@@ -219,6 +264,7 @@ CASES = {
     "categorical": (categorical(), {"min_child_weight": 30.0}),
     "categorical vectors": (categorical(k=5), {"min_child_weight": 150.0}),
     "sparse": (mostly_zero(), {"max_depth": 7}),
+    "mostly constant": (mostly_constant(), {"max_depth": 7, "min_child_weight": 10.0}),
     "sparse approx, zero missing": (
         mostly_zero(),
         {"tree_method": "approx", "max_bin": 16, "missing": 0.0},

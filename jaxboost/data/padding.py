@@ -1,5 +1,6 @@
 """Rounding sizes up, so that data of a slightly different size reuses a compiled program."""
 
+import math
 from typing import Any
 
 import jax
@@ -27,7 +28,7 @@ def pad_rows(values: Any, size: int, fill: Any = None) -> Any:
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """Zeros that XLA's CPU backend can adopt without a copy."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)

@@ -84,8 +84,11 @@ def _true_slopes(kernels: Kernels, leaves: Leaves, step: Float[Array, "nodes w"]
     ceiling = before + _ROUNDING * jnp.abs(before)
     cliff = _CLIFF * (finite_or_zero(jnp.abs(before)).sum() + jnp.abs(leaves.total_g * step).sum())
 
+    def each_leaf(multiple: Array) -> Array:
+        return jnp.broadcast_to(multiple[:, None], (len(step), 1))
+
     def slope(multiple: Array) -> Array:
-        moved = leaves.scores + spread(step * multiple[:, None], leaves.leaf, leaves.output, k)
+        moved = leaves.scores + direction * spread(each_leaf(multiple), leaves.leaf, 0, 1)
         terms, gradient = objective.evaluate(moved)
         rows = slopes_along(terms, gradient, direction, was_finite).sum(axis=0)
         # Past a hill the slope can be level or downhill again, and only the value shows the climb.

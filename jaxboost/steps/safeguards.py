@@ -159,13 +159,13 @@ def safe_derivatives(
 def _own_distances(point: _Point, guards: Safeguards) -> Float[Array, "k n"]:
     """How many reaches each row is from its own minimum, roughly."""
 
-    factors = jnp.asarray(np.exp2(_OCTAVES / (2 << np.arange(_HALVINGS))), point.g.dtype)
-
-    def halve(step: Array, distance: Array) -> Array:
+    def halve(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        distance, factor = state
         short = point.slopes(guards.reach[:, None] * distance, guards.kinked) < 0
-        return distance * jnp.where(short, factors[step], 1 / factors[step])
+        return distance * jnp.where(short, factor, 1 / factor), jnp.sqrt(factor)
 
-    return lax.fori_loop(0, _HALVINGS * guards.kinked.any(), halve, jnp.full_like(point.g, 8))
+    first = jnp.full_like(point.g, 8), jnp.full((), 2 ** (_OCTAVES / 2), point.g.dtype)
+    return lax.fori_loop(0, _HALVINGS * guards.kinked.any(), halve, first)[0]
 
 
 def constant_curvature(

@@ -21,7 +21,7 @@ from jaxboost.kernels.cpu import (
     workspace,
 )
 from jaxboost.kernels.cpu.bridge import empty, run
-from jaxboost.kernels.cpu.columns import Columns, index_columns
+from jaxboost.kernels.cpu.columns import Columns, for_histograms, index_columns
 from jaxboost.kernels.forest import Forest
 from jaxboost.kernels.interface import Rules, Sizes, Splits, Window
 
@@ -64,6 +64,7 @@ class CpuKernels:
         sampled: Bool[Array, " n"],
         sizes: Sizes,
     ) -> _State:
+        bins = for_histograms(bins)
         threads, n_lanes = self._threads_for(bins.n_rows), workspace.count_lanes(len(g), sizes)
         tallies = empty((threads, n_lanes), np.int32), empty((threads,), np.int32)
         peaks, counts = run(workspace.measure, threads, (g, h, sampled), writes=tallies)
@@ -82,7 +83,7 @@ class CpuKernels:
     def search(
         self, bins: Bins, work: _State, window: Window, rules: Rules
     ) -> tuple[_State, Splits]:
-        packed, root_totals, scratch = work
+        (packed, root_totals, scratch), bins = work, for_histograms(bins)
         (width, _, n_outputs), n_lanes = window.bounds.shape, len(packed.unit.words)
         table, few_rows = (bins.layout, bins.cells, bins.index, packed), _few_rows(bins)
         nodes, source = (window.first, window.size), empty((width,), np.int8)

@@ -56,9 +56,9 @@ def empty(shape: tuple[int, ...], dtype: Any) -> Any:
 def run(task: Any, threads: Any, reads: tuple, updates: tuple = (), writes: tuple = ()) -> tuple:
     """Call `task(thread, threads, *reads, *updates, *writes)` on each thread.
 
-    Arguments are arrays or named tuples of them. A task sees a `Wide` as a 64-bit array, and a
-    0-d array that it reads as a scalar. `threads` may be traced; if it is negative, that many take
-    turns on the calling thread. Returns the new `updates` followed by the `writes`.
+    Arguments are arrays, None or named tuples of them. A task sees a `Wide` as a 64-bit array, and
+    a 0-d array that it reads as a scalar. `threads` may be traced; if it is negative, that many
+    take turns on the calling thread. Returns the new `updates` followed by the `writes`.
     """
     results = (*updates, *writes)
     signature = [numba.typeof(_example(a, writable=False)) for a in reads]
@@ -133,6 +133,8 @@ def _unpacker(signature: tuple, n_reads: int) -> Any:
 
         def build(kind: Any) -> Any:
             nonlocal position
+            if kind == types.none:
+                return context.get_dummy_value()
             if isinstance(kind, types.BaseTuple):
                 return context.make_tuple(builder, kind, [build(part) for part in kind])
             place = (

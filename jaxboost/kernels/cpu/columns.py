@@ -9,6 +9,7 @@ from jaxboost.data.bins import Bins, Cells, Layout
 from jaxboost.kernels.cpu.bridge import empty, run
 from jaxboost.kernels.cpu.intrinsics import FULL_COLUMN, flat
 from jaxboost.kernels.cpu.programs import kept
+from jaxboost.kernels.cpu.sparsity import NO_COLUMNS, ByColumn, Unusual, by_column, find_unusual
 from jaxboost.native import U, kernel, share
 from jaxboost.pytrees import is_traced
 
@@ -31,6 +32,8 @@ class Columns(NamedTuple):
         start: `(columns + 1,)` int32, each column's first place on the axis of all codes.
         room: An empty array whose second axis is at least as long as that of all codes.
         n_real: The number of rows before padding.
+        by_column: Empty unless the table is sparse and was known before tracing.
+        unusual: If it is not None, histograms read this as a sparse table, and `by_row` is empty.
     """
 
     by_row: Any
@@ -39,6 +42,8 @@ class Columns(NamedTuple):
     start: Any
     room: Any
     n_real: Any
+    by_column: ByColumn
+    unusual: Unusual | None
 
     def by_feature(self, n_features: int) -> Any:
         """For a table that `drop_copy` has left with only these."""
@@ -48,21 +53,37 @@ class Columns(NamedTuple):
 def drop_copy(bins: Bins) -> Bins:
     """Keep a large table only by row, if its columns are its features. Routing is then slower."""
     by_feature = bins.cells.by_feature
-    if by_feature.nbytes < _LARGE_COPY or len(bins.index.start) != len(bins.layout.start):
+    if bins.index.by_row.nbytes < _LARGE_COPY or len(bins.index.start) != len(bins.layout.start):
         return bins
     return replace(bins, cells=bins.cells._replace(by_feature=by_feature[:0]))
+
+
+def for_histograms(bins: Bins) -> Bins:
+    if (unusual := bins.index.unusual) is None:
+        return bins
+    layout, index = bins.layout._replace(absent=unusual.usual), bins.index._replace(unusual=None)
+    return replace(bins, layout=layout, cells=unusual.cells, index=index)
 
 
 def index_columns(layout: Layout, cells: Cells, n_real: int, threads: int) -> Columns:
     n_features, (_, n_rows) = len(layout.n_values), cells.by_feature.shape
     room, start = len(layout.edges.words), layout.start
     column, stride = np.arange(n_features, dtype=np.int32), np.ones(n_features, np.int32)
+    dense, columns, unusual = cells.by_feature, NO_COLUMNS, None
     if n_rows and not is_traced(start):
-        limit = min(FULL_COLUMN, n_rows // _ROWS_PER_CODE)
-        column, stride, start = _share_columns(np.diff(start), limit)
-        room = max(room, -(-int(start[-1]) // 1024) * 1024)
-    by_row = _transpose(cells.by_feature, column, stride, _row_length(len(start) - 1), threads)
-    return Columns(by_row, column, stride, start, np.zeros((0, room), bool), np.int32(n_real))
+        shared = _share_columns(np.diff(start), min(FULL_COLUMN, n_rows // _ROWS_PER_CODE))
+        if not is_traced(cells):
+            unusual = find_unusual(layout, cells, n_real, len(shared[2]) - 1, threads)
+        if unusual is None:
+            column, stride, start = shared
+            room = max(room, -(-int(start[-1]) // 1024) * 1024)
+        else:
+            dense = unusual.cells.by_feature
+    elif not n_rows and not is_traced((start, cells)):
+        columns = by_column(layout, cells)
+    by_row = _transpose(dense, column, stride, _row_length(len(start) - 1), threads)
+    room = np.zeros((0, room), bool)
+    return Columns(by_row, column, stride, start, room, np.int32(n_real), columns, unusual)
 
 
 def _row_length(n_columns: int) -> int:

@@ -13,7 +13,7 @@ from jaxboost.kernels.cpu.intrinsics import (
     prefetch,
 )
 from jaxboost.kernels.cpu.pool import BUILT, node_size
-from jaxboost.kernels.cpu.routing import prefetch_entries
+from jaxboost.kernels.cpu.routing import prefetch_entries, row_span
 from jaxboost.kernels.cpu.workspace import (
     BEGIN,
     NARROW_ROWS,
@@ -27,6 +27,7 @@ from jaxboost.kernels.cpu.workspace import (
 from jaxboost.native import U, inline, kernel, share
 
 _BLOCK_ROWS = 256  # for each word of a vector: enough to pay for loading a group's cells
+_CACHED_WORDS = 1 << 17  # about what a second-level cache holds
 
 
 @kernel
@@ -132,15 +133,19 @@ def _add_sparse(cells: Cells, rows: Any, packed: Packed, n_bins: int, scratch: A
         paired = word + 1 < n_words
         for i in range(len(rows)):
             prefetch_entries(cells, rows, i)
-            later = rows[min(i + 2, len(rows) - 1)]
-            for b in cells.entries[cells.row_start[later] : cells.row_start[later + 1]]:
-                prefetch(target, b * width)
-            row = rows[i]
-            even, odd = words[U(row * width)], words[U(row * width + paired)] * paired
-            for b in cells.entries[cells.row_start[row] : cells.row_start[row + 1]]:
-                target[U(b * width)] += even
-                if paired:
-                    target[U(b * width + 1)] += odd
+            if n_bins * width > _CACHED_WORDS:
+                for at in range(*row_span(cells, rows[U(min(i + 2, len(rows) - 1))])):
+                    prefetch(target, cells.entries[U(at)] * width)
+            row = rows[U(i)]
+            even, odd = words[U(row * width)], words[U(row * width + paired)]
+            if width == 1:  # as a constant, this saves a third of the instructions
+                for at in range(*row_span(cells, row)):
+                    target[U(cells.entries[U(at)])] += even
+                continue
+            for at in range(*row_span(cells, row)):
+                cell = cells.entries[U(at)] * width
+                target[U(cell)] += even
+                target[U(cell + paired)] += odd * paired
 
 
 @kernel

@@ -5,8 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxboost.data.bins import Bins, Layout
-from jaxboost.kernels.cpu.intrinsics import CAN_COMPRESS, VECTOR, flat, part_vector, prefetch
+from jaxboost.kernels.cpu.intrinsics import (
+    CAN_COMPRESS,
+    VECTOR,
+    flat,
+    part_vector,
+    prefetch,
+)
 from jaxboost.kernels.cpu.pool import node_size
+from jaxboost.kernels.cpu.sparsity import ByColumn
 from jaxboost.kernels.cpu.workspace import BEGIN, END, LEFT, PARENT, SLOT, Work
 from jaxboost.kernels.interface import Splits
 from jaxboost.native import U, inline, kernel, share
@@ -15,22 +22,24 @@ BLOCK = 256  # rows, whose sides are found together
 
 _CLOSE = 8  # bytes; the processor fetches bins that lie this close together by itself
 _ROWS_AHEAD = 8
+_ENTRIES_WORTH_A_ROW = 0.75
 _LEAF_BLOCK = 1 << 16  # rows, whose leaves stay in the second-level cache as they are written
 
 
 class Table(NamedTuple):
-    """`Cells`, with a dense table's bins either by feature or by row."""
+    """`Cells`, with a dense table's bins by feature or by row, and a sparse one's by both."""
 
     dense: Any
     by_row: Any
     row_start: Any
     entries: Any
+    by_column: ByColumn
 
     @classmethod
     def of(cls, bins: Bins) -> "Table":
         by_feature, *ragged = bins.cells
         dense = by_feature if len(by_feature) else bins.index.by_row
-        return cls(dense, np.bool_(not len(by_feature)), *ragged)
+        return cls(dense, np.bool_(not len(by_feature)), *ragged, bins.index.by_column)
 
 
 @inline
@@ -42,12 +51,23 @@ def _column(cells: Table, feature: int) -> tuple[Any, Any]:
 
 @inline
 def first_at_least(ascending: Any, value: int) -> int:
-    low, size = 0, len(ascending)
+    return _first_in_span(ascending, 0, len(ascending), value)
+
+
+@inline
+def _first_in_span(ascending: Any, begin: int, end: int, value: int) -> int:
+    low, size = begin, end - begin
     while size:  # with no branch that depends on the values
         half = size >> 1
         low += (size - half) * (ascending[U(low + half)] < value)
         size = half
     return low
+
+
+@inline
+def row_span(cells: Any, row: int) -> tuple[int, int]:
+    """Where a sparse row's entries begin and end."""
+    return cells.row_start[U(row)], cells.row_start[U(row + 1)]
 
 
 @inline
@@ -89,12 +109,33 @@ def _passes(test: tuple, b: int) -> Any:
 @inline
 def _find_bin(layout: Layout, cells: Table, feature: int, row: int) -> Any:
     if len(cells.row_start):
-        entries = cells.entries[cells.row_start[row] : cells.row_start[row + 1]]
-        at = first_at_least(entries, layout.start[feature])
-        stored = at < len(entries) and entries[at] < layout.start[feature + 1]
-        return np.int64(entries[at] - layout.start[feature] if stored else layout.absent[feature])
+        entries, (begin, end), first = cells.entries, row_span(cells, row), layout.start[U(feature)]
+        at = _first_in_span(entries, begin, end, first)
+        stored = at < end and entries[U(at)] < layout.start[U(feature + 1)]
+        return np.int64(entries[U(at)] - first if stored else layout.absent[U(feature)])
     major, minor = (U(row), U(feature)) if cells.by_row else (U(feature), U(row))
     return np.int64(cells.dense[major, minor])
+
+
+@inline
+def _find_sparse_bins(layout: Layout, cells: Table, feature: int, rows: Any, bins: Any) -> None:
+    """Look for the feature's entries among the first rows or, if they are many, the reverse."""
+    start, stored_rows, stored_bins = cells.by_column
+    if len(start):
+        block = rows[: len(bins)]
+        low = _first_in_span(stored_rows, start[feature], start[feature + 1], block[0])
+        high = _first_in_span(stored_rows, low, start[feature + 1], np.int64(block[-1]) + 1)
+        if high - low <= _ENTRIES_WORTH_A_ROW * len(block):
+            absent, first = layout.absent[feature], layout.start[feature]
+            for j in range(len(bins)):
+                bins[U(j)] = absent
+            for at in range(low, high):
+                j = U(first_at_least(block, stored_rows[U(at)]))
+                bins[j] += (block[j] == stored_rows[U(at)]) * (stored_bins[U(at)] - first - bins[j])
+            return
+    for j in range(len(bins)):
+        prefetch_entries(cells, rows, j)
+        bins[U(j)] = _find_bin(layout, cells, feature, rows[U(j)])
 
 
 @kernel
@@ -105,9 +146,7 @@ def _find_sides(
     feature = splits.feature[U(i)]
     (bins, step), ahead = _column(cells, feature), rows[min(BLOCK, len(rows) - len(right)) :]
     if len(cells.row_start):
-        for j in range(len(right)):
-            prefetch_entries(cells, rows, j)
-            right[U(j)] = _find_bin(layout, cells, feature, rows[U(j)])
+        _find_sparse_bins(layout, cells, feature, rows, right)
     elif (rows[-1] - rows[0]) * step < _CLOSE * len(rows):
         for j in range(len(right)):
             right[U(j)] = bins[rows[U(j)] * step]

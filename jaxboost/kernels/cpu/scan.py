@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxboost.kernels.cpu.intrinsics import opaque
+from jaxboost.kernels.cpu.merging import sort_by
 from jaxboost.kernels.gain import (
     RARE_LEVEL,
     free_score,
@@ -195,7 +197,8 @@ def _first_highest(values: Any) -> int:
 def _score_cuts(
     feature: int, missing_left: int, node: Node, rules: Rules, scratch: Scratch, scores: Any
 ) -> None:
-    n_outputs = len(rules.l2)
+    n_outputs, last = len(rules.l2), len(scores) - 1
+    scores = scratch.scores[: (len(scores) + 7) & -8]  # whole vectors leave no slow remainder
     for j in range(len(scores)):
         scores[U(j)] = 0.0
     for k in range(n_outputs):
@@ -217,7 +220,7 @@ def _score_cuts(
             left = g_left * g_unit, h_left * h_unit
             right = (g_total - g_left) * g_unit, (h_total - h_left) * h_unit
             # From the node's last occupied bin on, a cut parts only the missing values.
-            ordered = (g[U(j)] != g[len(scores) - 1]) | (h[U(j)] != h[len(scores) - 1])
+            ordered = (g[U(j)] != g[last]) | (h[U(j)] != h[last])
             scores[U(j)] += split_score(left, right, limits, direction if ordered else 0.0)
 
 
@@ -247,49 +250,41 @@ def _is_allowed(j: int, missing_left: int, node: Node, rules: Rules, scratch: Sc
 
 @inline
 def _effect(cells: Any, level: int, k: int, node: Node, rules: Rules) -> tuple[float, float]:
-    c, cell = len(rules.l2) + k, cells[level * len(node.total) :]
-    g, h = cell[k] * node.unit[k], cell[c] * node.unit[c]
-    node_g, node_h = node.total[k] * node.unit[k], node.total[c] * node.unit[c]
-    return level_effect(g, h, node_g, node_h, np.float64(rules.average[k]))
+    own, c, cell = U(k), U(len(rules.l2) + k), U(level * len(node.total))
+    g, h = cells[cell + own] * node.unit[own], cells[cell + c] * node.unit[c]
+    node_g, node_h = node.total[own] * node.unit[own], node.total[c] * node.unit[c]
+    return level_effect(g, h, node_g, node_h, np.float64(rules.average[own]))
 
 
 @kernel
 def _order_levels(cells: Any, bins: Any, node: Node, rules: Rules, scratch: Scratch) -> int:
     """Pool rare levels with missing values. List the rest, by the output they best explain."""
     n_lanes, n_outputs, m = len(node.total), len(rules.l2), 0
-    for level in bins:
-        cell, rows = cells[level * n_lanes :], 0.0
-        for k in range(n_outputs):
-            h = cell[n_outputs + k] * node.unit[n_outputs + k]
-            rows += ratio(h, np.float64(rules.average[k])) / n_outputs
-        if rows >= RARE_LEVEL:
-            scratch.bins[2, m] = level
-            m += 1
-        else:
-            for lane in range(n_lanes):
-                scratch.missing[lane] += cell[lane]
-    levels, chosen, most = scratch.bins[2, :m], 0, 0.0
+    rows = scratch.scores[: len(bins)]
+    for j in range(len(bins)):
+        rows[U(j)] = 0.0
+    for k in range(n_outputs):
+        curvature, unit = cells[n_outputs + k :], node.unit[n_outputs + k]
+        average = np.float64(rules.average[k])
+        for j in range(len(bins)):
+            rows[U(j)] += ratio(curvature[U(bins[U(j)] * n_lanes)] * unit, average)
+    listed, least = scratch.bins[2], RARE_LEVEL * n_outputs
+    for j in range(len(bins)):
+        listed[U(m)] = bins[U(j)]
+        m += rows[U(j)] >= least
+    for lane in range(n_lanes if m < len(bins) else 0):
+        pooled = 0
+        for j in range(len(bins)):
+            pooled += cells[U(bins[U(j)] * n_lanes + lane)] & opaque((rows[U(j)] >= least) - 1)
+        scratch.missing[lane] += pooled
+    levels, chosen, most = listed[:m], 0, 0.0
     for k in range(n_outputs if n_outputs > 1 else 0):
         explained = 0.0
         for level in levels:
             explained += _effect(cells, level, k, node, rules)[1]
         if explained > most:
             chosen, most = k, explained
-    for level in levels:
-        scratch.scores[level] = _effect(cells, level, chosen, node, rules)[0]
-    _sort_by(levels, scratch.scores)
+    for j in range(m):
+        scratch.scores[U(j)] = _effect(cells, levels[U(j)], chosen, node, rules)[0]
+    sort_by(levels, scratch.scores, scratch.prefix[0], scratch.prefix[1])
     return m
-
-
-@inline
-def _sort_by(items: Any, keys: Any) -> None:
-    """Shell sort by key and then by item. Unlike NumPy's sorts, it needs no allocation."""
-    gap = len(items)
-    while gap > 1:
-        gap = 1 if gap < 5 else gap * 5 // 11 | 1
-        for i in range(gap, len(items)):
-            item, j = items[i], i
-            while j >= gap and (keys[items[j - gap]], items[j - gap]) > (keys[item], item):
-                items[j] = items[j - gap]
-                j -= gap
-            items[j] = item

@@ -33,6 +33,8 @@ from jaxboost.kernels.gain import ROUNDING, leaf_score
 from jaxboost.kernels.interface import Rules, Splits, Window
 from jaxboost.native import U, inline, kernel
 
+_BINS_WORTH_A_FEATURE = 128
+
 
 def describe_search(bins: Bins, n_lanes: int, width: int, threads: int) -> tuple[Scratch, Best]:
     """Scratch for each thread, and a best split for each node and run of features."""
@@ -58,12 +60,12 @@ def describe_search(bins: Bins, n_lanes: int, width: int, threads: int) -> tuple
 
 @inline
 def _first_feature(start: Any, run: int, runs: int) -> int:
-    """Runs of features balance the number of features and the number of bins together."""
+    """Runs take equal work, and so none has more than twice its share of the bins."""
     n_features, n_bins = len(start) - 1, np.int64(start[-1])
-    low, high = 0, n_features
+    low, high, overhead = 0, n_features, min(_BINS_WORTH_A_FEATURE, n_bins // n_features)
     while low < high:
         middle = (low + high) // 2
-        if (start[middle] * n_features + middle * n_bins) * runs < 2 * n_bins * n_features * run:
+        if (start[middle] + middle * overhead) * runs < (n_bins + n_features * overhead) * run:
             low = middle + 1
         else:
             high = middle
