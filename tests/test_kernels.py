@@ -19,7 +19,7 @@ from jaxboost.data import wide
 from jaxboost.data.features import read_features
 from jaxboost.data.matrix import as_matrix, to_device
 from jaxboost.kernels import _BY_NAME, choose_kernels
-from jaxboost.kernels.cpu import columns, sparsity, workspace
+from jaxboost.kernels.cpu import columns, workspace
 from jaxboost.kernels.cpu.merging import sort_by
 from jaxboost.kernels.xla import pool
 from jaxboost.tree.binning import make_bins
@@ -206,7 +206,7 @@ def test_skipping_each_features_usual_bin_gives_the_same_trees(monkeypatch, k, p
 
     unusual, model = train()
     assert unusual.cells.row_start[-1] < X.size / 10
-    monkeypatch.setattr(sparsity, "_ROW_COST", X.shape[1])
+    monkeypatch.setattr(columns, "_ROW_COST", X.shape[1])
     unusual, expected = train()
     assert unusual is None
     assert_same_trees(model, expected)

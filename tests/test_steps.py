@@ -176,6 +176,15 @@ def test_absolute_loss_reaches_a_small_distant_group():
     assert np.median(predicted[X_NEW[:, 0] > 0.97]) == pytest.approx(1e4, rel=0.01)
 
 
+def test_a_large_tables_quick_line_search_still_reaches_a_distant_group():
+    rng = np.random.default_rng(0)
+    rows = rng.uniform(-1, 1, (40_000, 3))
+    far = rows[:, 0] > 0.95
+    y = 1e4 * far + 2 * rows[:, 1] + rng.normal(size=len(rows))
+    model = jb.fit(absolute, rows, y, n_estimators=30, learning_rate=0.1, verbose=0)
+    assert np.median(model.predict(rows[far])) == pytest.approx(1e4 * (1 - 0.9**30), rel=0.02)
+
+
 def test_a_bad_target_is_named_when_only_the_rate_is_differentiated():
     y = np.where(np.arange(N) == 7, np.nan, X[:, 0])
 

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 _ALIGNMENT = 64
+_LARGE = 1 << 22  # from here on, padding costs more than compiling again, so there is less of it
 
 
 def padded_size(size: int) -> int:
     """At most 1/16 more than `size`, or 272 more for a small one."""
-    grain = max(256, 1 << max(0, size.bit_length() - 5))
+    grain = max(256, 1 << max(0, size.bit_length() - (5 if size < _LARGE else 7)))
     # The offset keeps round sizes off a boundary, and strides off powers of two.
     return max(1, -(-(size - 16) // grain)) * grain + 16
 

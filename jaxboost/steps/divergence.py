@@ -8,8 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxboost.data.dataset import Data
-from jaxboost.devices import stays_in_jax
-from jaxboost.steps.inspection import by_row, describe_row, inspect
+from jaxboost.steps.inspection import by_row, describe_row, inspect, total_loss
 from jaxboost.steps.objective import Objective
 
 _RUNAWAY = 100  # times the size of the loss at the start
@@ -27,7 +26,7 @@ def check_progress(
     in_order: Callable[..., Any],
 ) -> None:
     """`start` are the scores before the first round. See `Setup.in_order`."""
-    total = _add_up(inspect(objective, scores)[0])
+    total = float(total_loss(objective, scores))
     if np.isfinite(total):
         _refuse_runaway(objective, start, scores, total, n_rounds)
         return
@@ -49,22 +48,17 @@ def check_progress(
         )
 
 
-def _add_up(values: Array) -> float:
-    with np.errstate(all="ignore"):
-        return float((values if stays_in_jax(values) else np.asarray(values)).sum())
-
-
 def _refuse_runaway(
     objective: Objective, start: Array, scores: Array, total: float, n_rounds: int
 ) -> None:
     """The loss has fallen far below zero, and goes on falling in a straight line."""
-    if total >= -_RUNAWAY * _add_up(objective.weight):
+    if total >= 0 or total >= -_RUNAWAY * float(objective.weight.sum()):
         return
-    first = _add_up(inspect(objective, start)[0])
+    first = float(total_loss(objective, start))
     if not total < -_RUNAWAY * abs(first):
         return
     far = start + _FAR * (scores - start)
-    if not jnp.isfinite(far).all() or _add_up(inspect(objective, far)[0]) < _FAR / 2 * total:
+    if not jnp.isfinite(far).all() or total_loss(objective, far) < _FAR / 2 * total:
         raise FloatingPointError(
             f"After {n_rounds} rounds the total loss has gone from {first:.3g} to {total:.3g}, and "
             "for some rows it is unbounded below. Check that y is coded as the loss expects, such "

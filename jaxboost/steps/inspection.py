@@ -24,6 +24,11 @@ def inspect(
 
 
 @kept()
+def total_loss(objective: Objective, scores: Float[Array, "k n"]) -> Float[Array, ""]:
+    return objective.run(lambda: objective.terms(scores)).sum()
+
+
+@kept()
 def moved_by(scores: Float[Array, "k n"], constant: Float[Array, " k"]) -> Float[Array, "k n"]:
     """One kept program, where the bare operations would compile in every process."""
     return scores + constant[:, None]

@@ -42,6 +42,7 @@ def find_crossing(
     resolution: Any = 0.0,
     settle: Callable[[Array], Float[Array, " lines"]] | None = None,
     neglect: Any = 0.0,
+    pursue: Any = 0.0,
 ) -> Crossing:
     """Search from zero, where each slope is `initial_slope`; one that is not negative stays there.
 
@@ -50,7 +51,8 @@ def find_crossing(
     the distances to take, with NaN for lines that need more trials.
 
     The search ends once the open lines have at most the share `neglect` of the initial slopes.
-    These get the best estimate so far.
+    These get the best estimate so far. But a line whose slope has hardly moved is followed until it
+    has gone as far as `pursue`.
     """
 
     def advance(b: _Bracket) -> _Bracket:
@@ -101,6 +103,8 @@ def find_crossing(
 
     def unfinished(b: _Bracket) -> Array:
         negligible = jnp.where(b.done, 0, weight).sum() < neglect * weight.sum()
+        far_off = ~b.done & (b.high == jnp.inf) & (b.low_slope < 0.6 * initial_slope)
+        negligible &= ~(far_off & (b.low < pursue)).any()
         return ~b.done.all() & ~negligible & (b.count < max_trials)
 
     end = lax.while_loop(unfinished, advance, start)

@@ -22,6 +22,7 @@ _ROUNDING = 1e-3  # a smaller relative rise of the loss may be rounding
 _CLIFF, _HIGHEST_CLIFF = 1e4, 1e28  # times the total loss, and what float32 can still add up
 _SLACK_AT_FULL_RATE, _MOST_SLACK = 0.025, 0.25  # shares of the slope that a search may leave
 _KINKED_GUESS = 0.125  # a kinked loss's stand-in curvature makes most steps far too long
+_KINKED_PURSUIT = 16.0  # but a small, distant group needs many of them
 
 
 def refine(
@@ -155,6 +156,7 @@ def _find_multiples(
         max_trials=max_trials,
         settle=None if always else settle,
         neglect=slack / 2,
+        pursue=_KINKED_PURSUIT * (guess != 1),
     )
-    poor = is_poor(crossing.first_slope) | always
+    poor = is_poor(crossing.first_slope) | always | (guess != 1).any()
     return jnp.where(poor | (initial < 0), crossing.distance, 1), poor

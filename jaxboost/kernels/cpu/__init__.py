@@ -159,7 +159,8 @@ class CpuKernels:
         self, leaf: Int[Array, " n"], values: tuple[Float[Array, "k n"], ...], n_nodes: int
     ) -> tuple[Float[Array, "nodes k"], ...]:
         n_blocks, k = sums.count_blocks(len(leaf), n_nodes), len(values[0])
-        blocks = empty((n_blocks, k, sums.COPIES, n_nodes, len(values)), "float64")
+        copies = sums.count_copies(len(leaf), n_nodes)
+        blocks = empty((n_blocks, k, copies, n_nodes, len(values)), "float64")
         (blocks,) = run(
             sums.sum_blocks, min(self.threads, n_blocks), (leaf, values), writes=(blocks,)
         )

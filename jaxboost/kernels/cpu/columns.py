@@ -18,6 +18,8 @@ LINE = 64  # the one-byte codes in a cache line
 _BLOCK = 512
 _BLOCK_OF_LONG_ROWS = 16  # whose cache lines compete for a few places in the cache
 _LARGE_COPY = 128 << 20  # bytes
+# What a sparse row and each of its entries cost in a histogram, in dense columns.
+_ROW_COST, _ENTRY_COST = 16, 2
 _ROWS_PER_CODE = 32  # a joint histogram pays only if it has far fewer cells than there are rows
 
 
@@ -73,7 +75,8 @@ def index_columns(layout: Layout, cells: Cells, n_real: int, threads: int) -> Co
     if n_rows and not is_traced(start):
         shared = _share_columns(np.diff(start), min(FULL_COLUMN, n_rows // _ROWS_PER_CODE))
         if not is_traced(cells):
-            unusual = find_unusual(layout, cells, n_real, len(shared[2]) - 1, threads)
+            most = _entries_worth_listing(dense, n_columns=len(shared[2]) - 1)
+            unusual = find_unusual(layout, cells, n_real, most, threads)
         if unusual is None:
             column, stride, start = shared
             room = max(room, -(-int(start[-1]) // 1024) * 1024)
@@ -84,6 +87,12 @@ def index_columns(layout: Layout, cells: Cells, n_real: int, threads: int) -> Co
     by_row = _transpose(dense, column, stride, _row_length(len(start) - 1), threads)
     room = np.zeros((0, room), bool)
     return Columns(by_row, column, stride, start, room, np.int32(n_real), columns, unusual)
+
+
+def _entries_worth_listing(by_feature: Any, n_columns: int) -> float:
+    """The most in a row that beat its dense columns, and that add little to a large table."""
+    quicker = (n_columns - _ROW_COST) / _ENTRY_COST
+    return quicker if by_feature.nbytes < _LARGE_COPY else min(quicker, len(by_feature) / 8)
 
 
 def _row_length(n_columns: int) -> int:

@@ -2,16 +2,15 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Int, UInt
 from scipy import sparse
 
 from jaxboost.data.bins import Cells, Layout
-from jaxboost.data.padding import aligned_zeros, pad_rows, padded_size
+from jaxboost.data.padding import aligned_zeros, pad_rows
 from jaxboost.native import U, entry, in_threads, read_only
 
-# What a sparse row and each of its entries cost in a histogram, in dense columns.
-_ROW_COST, _ENTRY_COST = 16, 2
 _SAMPLE_ROWS = 512
 _BLOCK = 256
 _BATCH_CELLS = 1 << 20
@@ -51,16 +50,16 @@ def by_column(layout: Layout, cells: Cells) -> ByColumn:
 
 
 def find_unusual(
-    layout: Layout, cells: Cells, n_real: int, n_columns: int, threads: int
+    layout: Layout, cells: Cells, n_real: int, most_entries: float, threads: int
 ) -> Unusual | None:
-    """None unless they take less work than `n_columns` dense columns do."""
-    if n_columns <= _ROW_COST + _ENTRY_COST:
+    """None if the average row has more than `most_entries` of them."""
+    if most_entries < 1:
         return None
     by_feature, start = read_only(cells.by_feature), layout.start
     sample = by_feature[:, : n_real : -(-n_real // _SAMPLE_ROWS)] + start[:-1, None]
     counts = np.bincount(sample.ravel(), minlength=start[-1])
     most = np.maximum.reduceat(counts, start[:-1])
-    if _ROW_COST + _ENTRY_COST * (len(sample) - most.sum() / sample.shape[1]) >= n_columns:
+    if len(sample) - most.sum() / sample.shape[1] > most_entries:
         return None
     commonest = np.flatnonzero(counts == np.repeat(most, np.diff(start)))
     usual = (commonest[np.searchsorted(commonest, start[:-1])] - start[:-1]).astype(np.int32)
@@ -68,12 +67,15 @@ def find_unusual(
     ends, batch = np.zeros(by_feature.shape[1] + 1, np.int64), _BLOCK + _BATCH_CELLS // len(usual)
     in_threads(lambda *span: _count(by_feature, usual, *span, ends[1:]), n_real, batch, threads)
     np.cumsum(ends, out=ends)
-    if ends[-1] > np.iinfo(np.int32).max:
+    if ends[-1] > min(most_entries * n_real, 2**30 - 1):
         return None
-    row_start, entries = ends.astype(np.int32), aligned_zeros((padded_size(int(ends[-1])),), "i4")
+    # A power of two lets like tables share a program. Pages that are never written take no memory.
+    entries = aligned_zeros((1 << int(ends[-1]).bit_length(),), np.int32)
+    row_start = ends.astype(np.int32)
     arrays = by_feature, start, usual, ends, entries
     in_threads(lambda *span: _list(*arrays, *span), n_real, batch, threads)
-    return Unusual(usual, Cells(np.zeros((0, 0), by_feature.dtype), row_start, entries))
+    listed = Cells(np.zeros((0, 0), by_feature.dtype), row_start, entries)
+    return Unusual(usual, jax.device_put(listed, may_alias=True))
 
 
 @entry
