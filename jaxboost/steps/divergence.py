@@ -46,6 +46,8 @@ def check_progress(
             "domain. Use a stable formula, map pred into the domain (as with jnp.exp), or lower "
             "learning_rate."
         )
+    if total == -np.inf:  # only the sum has overflowed
+        _refuse_runaway(objective, start, scores, total, n_rounds)
 
 
 def _refuse_runaway(
@@ -58,7 +60,7 @@ def _refuse_runaway(
     if not total < -_RUNAWAY * abs(first):
         return
     far = start + _FAR * (scores - start)
-    if not jnp.isfinite(far).all() or total_loss(objective, far) < _FAR / 2 * total:
+    if not jnp.isfinite(far).all() or float(total_loss(objective, far)) <= _FAR / 2 * total:
         raise FloatingPointError(
             f"After {n_rounds} rounds the total loss has gone from {first:.3g} to {total:.3g}, and "
             "for some rows it is unbounded below. Check that y is coded as the loss expects, such "

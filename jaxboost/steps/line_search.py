@@ -70,10 +70,11 @@ def find_crossing(
         best = jnp.where(b.done, b.best, jnp.where(accepted, answer, inside))
 
         # Until there is a bracket, trust the secant from zero if the slope has moved most of the
-        # way or not far beyond it; otherwise take ever longer strides.
+        # way, or in a quick search not far beyond it; otherwise take ever longer strides.
         stride = 2.0 ** jnp.minimum(2 + b.count**2 // 2, 16).astype(t.dtype)
         from_zero = t * ratio(-initial_slope, s - initial_slope)
-        near = (s > 0.5 * initial_slope) & (s < -3 * initial_slope) & first
+        beyond = jnp.where(neglect > 0, 3, 0.5)
+        near = (s > 0.5 * initial_slope) & (s < -beyond * initial_slope) & first
         outside = jnp.where(near, from_zero, jnp.where(short, t * stride, t / stride))
         margin = 0.02 * (high - low)
         middle = jnp.sqrt(low) * jnp.sqrt(high)
