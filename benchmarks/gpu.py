@@ -21,8 +21,6 @@ import os
 import sys
 import time
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leave memory for XGBoost
-
 import numpy as np
 import pandas as pd
 import synthetic
@@ -30,7 +28,9 @@ import xgboost
 from sklearn.metrics import log_loss
 
 import jaxboost as jb
-from jaxboost.devices import find_device
+from jaxboost.runtime.devices import find_device
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leave memory for XGBoost
 
 CASES = {  # rows, features, classes, depth
     "1Mx28": (1_000_000, 28, 2, 6),

@@ -4,21 +4,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxboost import losses, metrics, plots
-from jaxboost.boosting.adaboost import AdaBoost, adaboost
-from jaxboost.boosting.cross_validation import CrossValidation, cv
+from jaxboost.boosting.callbacks import Progress
 from jaxboost.boosting.fit import fit
-from jaxboost.boosting.influence import influence
-from jaxboost.boosting.progress import Progress
-from jaxboost.boosting.refit import refit
-from jaxboost.boosting.stepping import Training, init, step
 from jaxboost.data.dataset import Data
 from jaxboost.losses import Loss, likelihood
+from jaxboost.methods.adaboost import AdaBoost, adaboost
+from jaxboost.methods.cv import CrossValidation, cv
+from jaxboost.methods.influence import influence
+from jaxboost.methods.own_loop import Training, init, step
+from jaxboost.methods.refit import refit
 from jaxboost.metrics import Metric
 from jaxboost.model.model import Model, load
 
 if TYPE_CHECKING:
     from jaxboost.estimators import Classifier, Ranker, Regressor
-    from jaxboost.xgb.json_model import export_xgboost
+    from jaxboost.export.xgboost import export_xgboost
 
 __all__ = [
     "AdaBoost",
@@ -53,7 +53,7 @@ _LAZY = {
     "Classifier": "estimators",
     "Ranker": "estimators",
     "Regressor": "estimators",
-    "export_xgboost": "xgb.json_model",
+    "export_xgboost": "export.xgboost",
 }
 
 

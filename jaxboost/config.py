@@ -1,4 +1,4 @@
-"""Every training parameter, once: its default, its range, its meaning and when it is fixed."""
+"""Every training parameter, once: its default, its range and its meaning; and the size limits."""
 
 import difflib
 import math
@@ -10,7 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxboost.pytrees import as_real, is_traced
+from jaxboost.runtime.arrays import as_real, is_traced
+
+MAX_OUTPUTS = 10_000
+MAX_FEATURES = 100_000_000
+MAX_SCORES = 2**31 - 1  # rows times outputs, as JAX and the kernels index with int32
+MAX_WORKING_BYTES = 16 << 30  # for the trees of one round, or for one array inside a loss
 
 
 @dataclass(frozen=True)
@@ -104,8 +109,11 @@ def _is_amount(x: float) -> bool:
 
 
 _AMOUNT = _real("a number, at least 0", _is_amount)
+
 _AMOUNT_OR_AUTO = _real("'auto' or a number, at least 0", _is_amount, off=("auto",))
+
 _FRACTION = _real("a number above 0, at most 1", lambda x: 0 < x <= 1, off=(1,))
+
 
 # A *traced* value is an argument of the compiled loop, a *static* one shapes it, and a *host* one
 # never reaches it.
@@ -319,13 +327,17 @@ class Params:
 
 
 PARAMETERS = {entry.name: entry for entry in fields(Params)}
+
 _NAMES = {
     kind: [name for name, entry in PARAMETERS.items() if entry.metadata["kind"] == kind]
     for kind in (TRACED, STATIC, HOST)
 }
+
 # What a model remembers, so that `refit` can solve its leaves as they were solved.
 LEAF_NUMBERS = ("reg_lambda", "reg_alpha", "max_delta_step", "path_smooth")
+
 LEAF_CHOICES = ("step", "hessian", "tree_method")
+
 # Other libraries' names that look nothing like ours.
 _SYNONYMS = {
     "eta": "learning_rate",
@@ -367,3 +379,9 @@ def read_params(given: dict[str, Any]) -> Params:
                 ) from None
             raise ValueError(f"{name} must be {allowed.text}, not {value!r}.") from None
     return Params(**values)
+
+
+def require_at_most(count: int, limit: int, what: str, cure: str) -> None:
+    """`what` has a `{}` for the count."""
+    if count > limit:
+        raise ValueError(f"{what.format(f'{count:,}')}, and the limit is {limit:,}. {cure}")

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxboost.data.dataset import Data
-from jaxboost.losses.names import as_loss
+from jaxboost.losses import as_loss
+from jaxboost.model.explain import trees_table
 from jaxboost.model.model import Model
-from jaxboost.model.structure import take_tree
-from jaxboost.model.table import trees_table
-from jaxboost.pytrees import as_real
-from jaxboost.steps.binding import bind
+from jaxboost.objective.bind import bind
+from jaxboost.runtime.arrays import as_real
+from jaxboost.tree.forest import take_tree
 
 # Names are the user's own text, in which a dollar sign starts no formula.
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}

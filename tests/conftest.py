@@ -7,7 +7,7 @@ from unittest import mock
 import jax
 import pytest
 
-from jaxboost.boosting import housekeeping
+from jaxboost.runtime import cached_jit
 
 # The files that compile the most programs for each check, or start processes of their own.
 SLOW = {
@@ -54,8 +54,8 @@ def compile_cheaply(request):
 @pytest.fixture(autouse=True)
 def room_to_compile():
     """Sooner than a fit would, so that programs are not dropped while a test counts them."""
-    with mock.patch.object(housekeeping, "_CROWDED", 0.5):
-        housekeeping.make_room_to_compile()
+    with mock.patch.object(cached_jit, "_CROWDED", 0.5):
+        cached_jit.guard_memory_maps()
 
 
 @pytest.fixture(scope="module")

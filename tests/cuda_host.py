@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxboost.kernels.cuda import CudaKernels
-from jaxboost.kernels.cuda.bridge import Grid, compile_kernel
+from jaxboost.runtime.ptx import Grid, compile_kernel
 
 ON_GPU = jax.default_backend() == "gpu"
 _JUNK, _MARGIN = 0xDEADBEEF, 64

@@ -27,12 +27,12 @@ from sklearn.base import clone
 import jaxboost as jb
 from jaxboost.boosting import loop
 from jaxboost.boosting.evaluation import agreed
-from jaxboost.data import pooled_edges
 from jaxboost.data.edges import find_layout
-from jaxboost.data.pooling import Pooled
 from jaxboost.data.schema import Schema
-from jaxboost.kernels.sharded import ROWS, WHOLE, ShardedKernels
-from jaxboost.placement import choose_placement
+from jaxboost.distributed import multihost
+from jaxboost.distributed.mesh import ROWS, WHOLE, ShardedKernels
+from jaxboost.distributed.multihost import MultiHostData
+from jaxboost.runtime.devices import choose_placement
 from tests.mesh_cases import SMALL, N, Where, groups, numbers, sparse_vectors, table, whole_set
 from tests.test_device_edges import awkward_columns
 
@@ -180,10 +180,10 @@ def pooled_bins(where):
     X, schema = awkward_columns(140_000), Schema(11)
     rows = slice(100_000) if where.process == 0 else slice(100_000, None)
     few = sparse.csr_array(np.where(np.abs(X) > 1, X, 0))
-    pooled_edges._BATCH_CELLS = 1 << 19
+    multihost._BATCH_CELLS = 1 << 19
     for whole, part in (X, X[rows]), (X, where.to_devices(X[rows])), (few, few[rows]):
-        data = Pooled(jb.Data(part), schema, where.options["mesh"])
-        found = pooled_edges.find_pooled_layout(data, 16, 1)
+        data = MultiHostData(jb.Data(part), schema, where.options["mesh"])
+        found = multihost.find_multihost_layout(data, 16, 1)
         for ours, theirs in zip(
             found, find_layout(whole, schema.n_levels, 16, 0.0, 1), strict=True
         ):

@@ -9,7 +9,7 @@ from scipy import stats
 from scipy.special import expit, softmax
 
 import jaxboost as jb
-from jaxboost.losses.names import BUILT_IN
+from jaxboost.losses import BUILT_IN
 from tests.plain import X_NEW, N, X, fit, rms
 
 GROUP = np.arange(N) // 16

@@ -13,10 +13,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from numpy.testing import assert_array_equal
 
-from jaxboost import cache
-from jaxboost.kernels.cpu import programs
-from jaxboost.numba_cache import keep_on_disk
-from jaxboost.steps.tracing import trace
+from jaxboost.runtime import cached_jit, files
+from jaxboost.runtime.jaxprs import trace
+from jaxboost.runtime.numba_jit import keep_on_disk
 
 X = np.arange(3, dtype=np.float32)
 
@@ -26,7 +25,7 @@ pytestmark = pytest.mark.skipif(jax.device_count() > 1, reason="only a lone devi
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXBOOST_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(programs, "_JAX_CACHE_HITS", set())
+    monkeypatch.setattr(cached_jit, "_JAX_CACHE_HITS", set())
     earlier = jax.config.jax_persistent_cache_min_compile_time_secs
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 1e9)  # JAX's cache keeps none
     yield tmp_path / "programs"
@@ -37,7 +36,7 @@ def call_anew(fn, x=X, power=1):
     """As a new process would. Returns the result, and whether it had to trace."""
     traces = []
 
-    @programs.kept(static_argnums=(1,))
+    @cached_jit.cached_jit(static_argnums=(1,))
     def power_of(fn, power, x):
         traces.append(power)
         return {"result": fn(x) ** power}
@@ -62,7 +61,7 @@ def test_a_program_is_found_again_only_for_the_same_call(folder, monkeypatch):
         check(2 * X)
     monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=false ")
     check(2 * X)
-    monkeypatch.setattr(programs, "_SOURCES", "edited")
+    monkeypatch.setattr(cached_jit, "_SOURCES", "edited")
     check(2 * X)
     assert {path.stat().st_mode & 0o077 for path in [folder, *folder.iterdir()]} == {0}
 
@@ -102,7 +101,7 @@ def test_a_useless_cache_only_costs_a_compile(folder, damage, monkeypatch):
         case "swap":
             other.replace(path)
         case "nonsense":
-            cache.write_program(path, b"no pickle")
+            files.write_program(path, b"no pickle")
         case "shared":
             folder.chmod(0o777)
         case "file" | "off":
@@ -120,13 +119,13 @@ def test_a_program_from_jaxs_own_cache_is_not_written(folder, monkeypatch):
 
 
 def test_the_programs_used_longest_ago_make_room(folder, monkeypatch):
-    monkeypatch.setattr(cache, "MAX_BYTES", 2500)
-    used, unused, new = map(cache.program_path, "abc")
+    monkeypatch.setattr(files, "MAX_BYTES", 2500)
+    used, unused, new = map(files.program_path, "abc")
     for age, path in enumerate([used, unused]):
-        cache.write_program(path, bytes(1000))
+        files.write_program(path, bytes(1000))
         os.utime(path, (age, age))
-    cache.read_program(used)
-    cache.write_program(new, bytes(1000))
+    files.read_program(used)
+    files.write_program(new, bytes(1000))
     assert set(folder.iterdir()) == {used, new}
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxboost as jb
-from jaxboost.steps.groups import size_classes
+from jaxboost.objective.bind import size_classes
 from tests.plain import CONSTANT, X_NEW, N, X, fit, noise, rms
 
 GROUP = np.random.default_rng(1).permutation(N) // 10

@@ -18,7 +18,7 @@ from numpy.testing import assert_array_equal
 
 import jaxboost as jb
 from jaxboost import xgb
-from jaxboost.xgb.json_model import from_json, to_json
+from jaxboost.export.xgboost import from_json, to_json
 from tests.test_files import FORMAT_1, TABLE, contents, write
 from tests.test_json_model import document
 
@@ -183,8 +183,9 @@ def test_an_unpickled_model_is_checked_anew():
     model.predict(TABLE)
     with pytest.raises(ValueError, match="read-only"):
         model.forest.nodes.left[0] = 10**9
-    copy = pickle.loads(pickle.dumps(model, protocol=4))
-    copy.forest.nodes.left[0] = 10**9
+    nodes = model.forest.nodes._replace(left=model.forest.nodes.left * 10**8)
+    vars(model)["forest"] = model.forest._replace(nodes=nodes)
+    copy = pickle.loads(pickle.dumps(model))
     with pytest.raises(ValueError, match="a child is out of range"):
         copy.predict(TABLE)
 

@@ -6,8 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxboost as jb
-from jaxboost.data.device_edges import find_layout_on_device
-from jaxboost.data.edges import find_layout
+from jaxboost.data.edges import find_layout, find_layout_on_device
 
 
 def awkward_columns(n):

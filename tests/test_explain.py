@@ -14,10 +14,10 @@ import pytest
 from scipy import sparse
 
 from jaxboost.data.schema import Schema
-from jaxboost.data.wide import Wide
-from jaxboost.kernels.forest import Forest, Nodes
-from jaxboost.model.importances import KINDS
-from jaxboost.xgb.json_model import from_json
+from jaxboost.export.xgboost import from_json
+from jaxboost.model.explain import KINDS
+from jaxboost.runtime.wide import Wide
+from jaxboost.tree.forest import Forest, Nodes
 from tests.test_json_model import CASES, SIGNAL, TABLE, X, document, fit, matrix, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*`booster=.*` is deprecated")

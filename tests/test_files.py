@@ -13,9 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxboost as jb
 from tests.naive import assert_same_trees
 
-FORMAT_1 = (
-    Path(__file__).parent / "stored/format_1.npz"
-)  # `train().save(...)`; never rewrite it
+FORMAT_1 = Path(__file__).parent / "stored/format_1.npz"  # `train().save(...)`; never rewrite it
 
 TABLE = pd.DataFrame(
     {"town": np.tile(["Ås", "Bath", None], 80), "time": 1.7e9 + np.tile([0, 1, 2, np.nan], 60)}

@@ -11,7 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import jaxboost as jb
-from jaxboost.boosting import housekeeping, inputs, progress
+from jaxboost.boosting import callbacks, inputs
+from jaxboost.runtime import cached_jit
 from tests.naive import assert_same_trees, trees
 
 
@@ -134,7 +135,7 @@ def test_verbose_prints_every_nth_round(capsys):
     ("verbose", "delay", "shown"), [("auto", 0, True), ("auto", 1e6, False), (0, 0, False)]
 )
 def test_the_bar_waits_for_a_long_fit(monkeypatch, capsys, verbose, delay, shown):
-    monkeypatch.setattr(progress, "_BAR_DELAY_SECONDS", delay)
+    monkeypatch.setattr(callbacks, "_BAR_DELAY_SECONDS", delay)
     fit(verbose=verbose)
     out, err = capsys.readouterr()
     assert not out
@@ -142,15 +143,15 @@ def test_the_bar_waits_for_a_long_fit(monkeypatch, capsys, verbose, delay, shown
 
 
 def test_compiling_does_not_bring_up_the_bar(monkeypatch, capsys):
-    report = progress.Reporter.report
+    report = callbacks.Reporter.report
 
     def after_a_long_compilation(reporter, values):
         if reporter.n_rounds == 0:
             reporter.bar.start_t -= 2e6
         return report(reporter, values)
 
-    monkeypatch.setattr(progress, "_BAR_DELAY_SECONDS", 1e6)
-    monkeypatch.setattr(progress.Reporter, "report", after_a_long_compilation)
+    monkeypatch.setattr(callbacks, "_BAR_DELAY_SECONDS", 1e6)
+    monkeypatch.setattr(callbacks.Reporter, "report", after_a_long_compilation)
     fit(verbose="auto")
     assert not capsys.readouterr().err
 
@@ -237,15 +238,15 @@ def test_a_bad_parameter_is_named(params, error, message):
         fit(**params)
 
 
-@pytest.mark.skipif(not housekeeping._LIMIT.exists(), reason="Only Linux limits memory maps.")
+@pytest.mark.skipif(not cached_jit._LIMIT.exists(), reason="Only Linux limits memory maps.")
 def test_compiled_programs_are_dropped_before_the_memory_maps_run_out(monkeypatch):
     def count_maps():
-        return housekeeping._MAPS.read_bytes().count(b"\n")
+        return cached_jit._MAPS.read_bytes().count(b"\n")
 
     x = np.arange(10.0)[:, None]
     jb.fit("squared", x, x, n_estimators=1, verbose=0)
     before = count_maps()
-    monkeypatch.setattr(housekeeping, "_CROWDED", 0)
-    monkeypatch.setattr(housekeeping, "_SECONDS_BETWEEN_COUNTS", 0)
+    monkeypatch.setattr(cached_jit, "_CROWDED", 0)
+    monkeypatch.setattr(cached_jit, "_SECONDS_BETWEEN_COUNTS", 0)
     jb.init("squared", x, x)
     assert count_maps() < before - 200

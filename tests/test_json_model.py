@@ -11,8 +11,8 @@ import xgboost
 from scipy import sparse
 
 import jaxboost as jb
-from jaxboost.xgb.json_model import dumps, from_json, to_json
-from jaxboost.xgb.json_thresholds import to_conditions, to_thresholds
+from jaxboost.export.xgboost import dumps, from_json, to_json
+from jaxboost.export.xgboost_trees import to_conditions, to_thresholds
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*`booster=.*` is deprecated")
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxboost as jb
-from jaxboost.kernels.sorting import FEW_ROWS
+from jaxboost.runtime.sorting import FEW_ROWS
 from tests.test_kernels import categorical, squared
 
 PTX = "__gpu$xla.gpu.ptx"

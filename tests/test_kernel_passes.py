@@ -12,14 +12,16 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import jaxboost as jb
+from jaxboost.data.bins import as_matrix, to_device
 from jaxboost.data.features import read_features
-from jaxboost.data.matrix import as_matrix, to_device
-from jaxboost.kernels.interface import Rules, Sizes, Splits, Window
-from jaxboost.kernels.xla import XlaKernels, blocks, partition, tallies, traversal
-from jaxboost.kernels.xla.fixed_point import histogram_bits
-from jaxboost.kernels.xla.histograms import Table, pack_rows
-from jaxboost.kernels.xla.integers import Int64
-from jaxboost.tree.binning import make_bins
+from jaxboost.kernels import make_bins
+from jaxboost.kernels.xla import XlaKernels, partition, predict
+from jaxboost.kernels.xla import bins as blocks
+from jaxboost.kernels.xla import fixed_point as tallies
+from jaxboost.kernels.xla import predict as traversal
+from jaxboost.kernels.xla.fixed_point import Int64, histogram_bits
+from jaxboost.kernels.xla.histograms import PackedRows, pack_rows
+from jaxboost.tree.protocol import Sizes, SplitParams, Splits, Window
 from tests.cuda_host import CUDA, ON_GPU
 from tests.test_kernels import categorical
 
@@ -79,7 +81,9 @@ def test_histograms_are_exact(name, kind):
     whole = whole.round().astype(np.float32)
 
     found = jax.jit(
-        lambda bins, whole, *rest: KERNELS[name].build(bins, Table(pack_rows(bins), whole), *rest)
+        lambda bins, whole, *rest: KERNELS[name].build(
+            bins, PackedRows(pack_rows(bins), whole), *rest
+        )
     )(bins, whole, rows, spans)
     expected = np.zeros((len(members), bins.n_bins, 3), np.int64)
     for sums, own in zip(expected, members, strict=True):
@@ -113,7 +117,7 @@ def test_rows_go_to_their_side_and_nothing_else_moves(name, kind):
 def two_levels(kernels, bins, g, h):
     """The root's split, its children's, and the sums over the two leaves."""
     zero, ones = jnp.zeros(()), jnp.ones(1)
-    rules = Rules(zero, ones, ones, ones, zero, zero, zero, jnp.zeros(0), jnp.zeros((0, 1)))
+    rules = SplitParams(zero, ones, ones, ones, zero, zero, zero, jnp.zeros(0), jnp.zeros((0, 1)))
     bounds = jnp.broadcast_to(jnp.array([[-jnp.inf], [jnp.inf]]), (2, 2, 1))
     window = partial(
         Window, final=jnp.zeros(2, bool), bounds=bounds, allowed=jnp.ones((1, 1), bool)
@@ -159,7 +163,7 @@ def test_the_search_scatters_no_float_sums():
     frame, y, _ = categorical(k=2)
     bins = make_bins(*read_features(frame), 256, XlaKernels(), 1)
     zero, ones = jnp.zeros(()), jnp.ones(2)
-    rules = Rules(zero, ones, ones, ones, zero, zero, zero, jnp.zeros(0), jnp.zeros((0, 2)))
+    rules = SplitParams(zero, ones, ones, ones, zero, zero, zero, jnp.zeros(0), jnp.zeros((0, 2)))
     window = Window(0, 1, jnp.zeros(2, bool), jnp.zeros((2, 2, 2)), jnp.ones((1, 1), bool))
 
     def search(g):
@@ -221,8 +225,8 @@ def test_blocks_of_rows_and_trees_add_up_to_the_whole(container, monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_CELLS", 150)
     monkeypatch.setattr(traversal, "_TREES_AT_ONCE", 3)
     matrix = to_device(as_matrix(features, schema), len(X))
-    assert_array_equal(jax.jit(traversal.traverse)(forest, matrix), leaves)
-    scores = jax.jit(traversal.predict, static_argnums=2)(forest, matrix, 3)
+    assert_array_equal(jax.jit(predict.traverse)(forest, matrix), leaves)
+    scores = jax.jit(predict.predict, static_argnums=2)(forest, matrix, 3)
     assert_allclose(scores, [values[k::3].sum(axis=0) for k in range(3)], atol=1e-6)
     # Another number of rows compiles binning anew.
     in_blocks = make_bins(features, schema, 16, XlaKernels(), 1, size=300).cells

@@ -15,14 +15,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import jaxboost as jb
-from jaxboost.data import wide
+from jaxboost.data.bins import as_matrix, to_device
 from jaxboost.data.features import read_features
-from jaxboost.data.matrix import as_matrix, to_device
-from jaxboost.kernels import _BY_NAME, choose_kernels
-from jaxboost.kernels.cpu import columns, workspace
-from jaxboost.kernels.cpu.merging import sort_by
-from jaxboost.kernels.xla import pool
-from jaxboost.tree.binning import make_bins
+from jaxboost.kernels import _BY_NAME, choose_kernels, make_bins
+from jaxboost.kernels.cpu import bins as columns
+from jaxboost.kernels.cpu import workspace
+from jaxboost.kernels.xla import histograms as pool
+from jaxboost.runtime import wide
+from jaxboost.runtime.sorting import sort_by
 from tests.cuda_host import CUDA, ON_GPU
 from tests.naive import assert_same_trees, naive_tree, paths, trees
 

@@ -7,9 +7,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxboost as jb
-from jaxboost.steps.binding import bind
-from jaxboost.steps.curvature import derivatives, separable_parts
-from jaxboost.steps.objective import Objective
+from jaxboost.objective.bind import bind
+from jaxboost.objective.derivatives import differentiate, separable_parts
+from jaxboost.objective.objective import Objective
 from tests.plain import N, X, absolute, cross_entropy, fit, noise, poisson, rms
 
 K = 12
@@ -36,7 +36,7 @@ def test_the_diagonal_is_that_of_the_whole_hessian(loss, n_hubs):
     parts = separable_parts(objective, K)
     assert n_hubs is ... or (parts and len(parts.hubs)) == n_hubs
     hessians = jax.jit(jax.vmap(jax.hessian(loss)))(scores.T, y)
-    found = jax.jit(derivatives, static_argnums=2)(objective, scores.astype("f4"), not parts)[1]
+    found = jax.jit(differentiate, static_argnums=2)(objective, scores.astype("f4"), not parts)[1]
     assert_allclose(found, weight * np.einsum("nkk->kn", hessians), rtol=1e-3, atol=1e-4)
 
 

@@ -11,8 +11,8 @@ from scipy import special, stats
 from sklearn import metrics as sk
 
 from jaxboost import losses
+from jaxboost.losses import BUILT_IN
 from jaxboost.losses.links import LINKS
-from jaxboost.losses.names import BUILT_IN
 
 N = 12
 rng = np.random.default_rng(0)

@@ -13,10 +13,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxboost as jb
-from jaxboost.devices import from_dlpack
+from jaxboost import kernels as binning
 from jaxboost.kernels.cpu import CpuKernels
-from jaxboost.placement import Placement
-from jaxboost.tree import binning
+from jaxboost.runtime.devices import Placement, from_dlpack
 from tests import mesh_runs
 from tests.mesh_cases import FITS, Where, numbers
 
@@ -128,7 +127,9 @@ class Foreign:
     ("first", "stays"), [(0, True), (2**40, False), (0.0, True), (2.0**30, False)]
 )
 def test_an_accelerator_array_keeps_its_64_bits(first, stays, monkeypatch):
-    monkeypatch.setattr("jaxboost.devices._DLPACK_CPU", None)  # the CPU passes for an accelerator
+    monkeypatch.setattr(
+        "jaxboost.runtime.devices._DLPACK_CPU", None
+    )  # the CPU passes for an accelerator
     values = first + np.arange(5)
     found = from_dlpack(Foreign(values))
     assert isinstance(found, jax.Array) == stays

@@ -8,10 +8,10 @@ import pytest
 from sklearn import metrics as sk
 
 import jaxboost as jb
-from jaxboost.kernels.cpu import radix
-from jaxboost.kernels.sorting import argsort
 from jaxboost.metrics import Metric, as_metric
-from jaxboost.steps.tracing import trace
+from jaxboost.runtime import sorting as radix
+from jaxboost.runtime.jaxprs import trace
+from jaxboost.runtime.sorting import argsort
 
 N = 60
 rng = np.random.default_rng(0)

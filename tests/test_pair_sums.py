@@ -7,11 +7,12 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxboost as jb
-from jaxboost.kernels.cpu.programs import TUNING, is_tuned
-from jaxboost.kernels.sorting import argsort
-from jaxboost.steps import pair_sums
-from jaxboost.steps.binding import bind
-from jaxboost.steps.curvature import derivatives
+from jaxboost.objective import rewrites
+from jaxboost.objective import rewrites as pair_sums
+from jaxboost.objective.bind import bind
+from jaxboost.objective.derivatives import differentiate
+from jaxboost.runtime.cached_jit import TUNING, is_tuned
+from jaxboost.runtime.sorting import argsort
 
 
 def ranknet(pred, y):
@@ -44,7 +45,7 @@ def test_values_and_derivatives_stay_the_same(fn, shape, monkeypatch):
         return jax.jvp(jax.value_and_grad(total), (pred,), (probe,))
 
     def restated(pred):
-        return pair_sums.without_storing_pairs(lambda: plain(pred))
+        return rewrites.without_storing_pairs(lambda: plain(pred))
 
     assert "optimization_barrier" in str(jax.make_jaxpr(restated)(pred))
 
@@ -64,7 +65,7 @@ def test_the_derivatives_of_many_groups_store_no_pairs(name, optimised):
 
     def run(tuned):
         with is_tuned(tuned):
-            compiled = jax.jit(derivatives).lower(objective, scores).compile(TUNING)
+            compiled = jax.jit(differentiate).lower(objective, scores).compile(TUNING)
         return compiled(objective, scores), getattr(
             compiled.memory_analysis(), "temp_size_in_bytes", 0
         )

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from scipy.special import expit, softmax
 
 import jaxboost as jb
-from jaxboost.xgb.json_model import from_json
+from jaxboost.export.xgboost import from_json
 from tests.test_json_model import AMOUNT, TABLE, document, fit
 
 matplotlib.use("agg")

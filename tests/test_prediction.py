@@ -8,11 +8,12 @@ from numpy.testing import assert_array_equal
 from scipy import sparse
 
 import jaxboost as jb
-from jaxboost.data.matrix import as_matrix
+from jaxboost.data.bins import as_matrix
 from jaxboost.data.schema import Schema
-from jaxboost.kernels.forest import Forest, Nodes, concatenate
-from jaxboost.model import host
+from jaxboost.model import predict
+from jaxboost.model import predict as host
 from jaxboost.model.spec import Spec
+from jaxboost.tree.forest import Forest, Nodes, concatenate
 
 N, FEATURES, LEVELS = 5003, 6, 64
 POOL = np.append(np.random.default_rng(0).normal(size=900), [0.0, -0.0, np.inf, -np.inf])
@@ -77,7 +78,7 @@ def naive(forest, X, k, n_trees):
 def scores(request, monkeypatch):
     monkeypatch.setattr(host, "_ROWS_WORTH_A_PLAN", 0 if request.param == "sweep" else N + 1)
     monkeypatch.delattr(host, "walk_on_host" if request.param == "sweep" else "sweep")
-    return lambda forest, X, k, n_trees, **schema: host.HostTrees(forest).scores(
+    return lambda forest, X, k, n_trees, **schema: predict.HostTrees(forest).scores(
         as_matrix(X, Schema(FEATURES, **schema)), n_trees, k, threads=3
     )
 

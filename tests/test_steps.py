@@ -9,8 +9,8 @@ import pytest
 from scipy import stats
 
 import jaxboost as jb
-from jaxboost.steps.masking import without_gathers
-from jaxboost.steps.tracing import trace
+from jaxboost.objective.rewrites import without_gathers
+from jaxboost.runtime.jaxprs import trace
 from tests.plain import X_NEW, N, X, absolute, fit, noise, rms, squared
 
 

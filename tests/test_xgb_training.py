@@ -67,8 +67,8 @@ def test_thresholds_are_xgboosts_for_values_that_training_never_met():
 
 @pytest.mark.parametrize("form", [np.asarray, np.asfortranarray, sparse.csr_array])
 def test_thresholds_are_training_values_when_a_bin_holds_several(form, monkeypatch):
-    monkeypatch.setattr("jaxboost.xgb.thresholds._BATCH_CELLS", 1)
-    monkeypatch.setattr("jaxboost.xgb.thresholds.thread_count", lambda _: 3)
+    monkeypatch.setattr("jaxboost.xgb.rounds._BATCH_CELLS", 1)
+    monkeypatch.setattr("jaxboost.xgb.rounds.thread_count", lambda _: 3)
     features = (X + np.random.default_rng(0).random(X.shape)).astype(np.float32)
     dtrain, scores = xgb.DMatrix(form(features), Y), {}
     booster = xgb.train(SMALL, dtrain, 5, [(dtrain, "t")], evals_result=scores, verbose_eval=False)

@@ -8,7 +8,7 @@ from pathlib import Path
 import jaxlib.version
 import pytest
 
-from jaxboost.kernels.cpu import bridge
+from jaxboost.runtime import ffi
 
 HEADER = Path(jaxlib.version.__file__).parent / "include/xla/ffi/api/c_api.h"
 SOURCE = re.sub(r"//.*", "", HEADER.read_text()).replace("XLA_FFI_", "")
@@ -41,18 +41,18 @@ def offset(path):
 @pytest.mark.parametrize(
     ("path", "word"),
     {
-        "CallFrame.extension_start": bridge._FRAME_EXTENSION,
-        "CallFrame.api": bridge._FRAME_API,
-        "CallFrame.args.args": bridge._FRAME_OPERANDS,
-        "CallFrame.rets.rets": bridge._FRAME_RESULTS,
-        "Buffer.data": bridge._BUFFER_DATA,
-        "Buffer.dims": bridge._BUFFER_SHAPE,
-        "Metadata_Extension.extension_base.type": bridge._EXTENSION_TYPE,
-        "Metadata_Extension.metadata": bridge._EXTENSION_METADATA,
-        "Api.api_version.major_version": bridge._API_VERSION,
-        "Metadata.api_version.struct_size": bridge._METADATA_VERSION_SIZE,
-        "Metadata.api_version.major_version": bridge._METADATA_VERSION,
-        "Metadata.traits": bridge._METADATA_TRAITS,
+        "CallFrame.extension_start": ffi._FRAME_EXTENSION,
+        "CallFrame.api": ffi._FRAME_API,
+        "CallFrame.args.args": ffi._FRAME_OPERANDS,
+        "CallFrame.rets.rets": ffi._FRAME_RESULTS,
+        "Buffer.data": ffi._BUFFER_DATA,
+        "Buffer.dims": ffi._BUFFER_SHAPE,
+        "Metadata_Extension.extension_base.type": ffi._EXTENSION_TYPE,
+        "Metadata_Extension.metadata": ffi._EXTENSION_METADATA,
+        "Api.api_version.major_version": ffi._API_VERSION,
+        "Metadata.api_version.struct_size": ffi._METADATA_VERSION_SIZE,
+        "Metadata.api_version.major_version": ffi._METADATA_VERSION,
+        "Metadata.traits": ffi._METADATA_TRAITS,
     }.items(),
 )
 def test_a_field_is_where_the_bridge_reads_it(path, word):
@@ -60,7 +60,7 @@ def test_a_field_is_where_the_bridge_reads_it(path, word):
 
 
 def test_the_handshake_fits_the_header():
-    assert f"Extension_Metadata = {bridge._METADATA_TYPE}," in SOURCE
+    assert f"Extension_Metadata = {ffi._METADATA_TYPE}," in SOURCE
     assert ctypes.sizeof(layout("Api_Version")) == 24
     assert offset("Api_Version.minor_version") == offset("Api_Version.major_version") + 4
     # The traits are cleared as a whole word, so padding must follow them.

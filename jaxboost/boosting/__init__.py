@@ -1,0 +1,1 @@
+"""Training: `init`, `step`, and the loop that `fit` runs them in."""

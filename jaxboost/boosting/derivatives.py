@@ -7,12 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxboost.boosting.penalties import Typical, typical_row
-from jaxboost.boosting.problem import Problem
-from jaxboost.steps import safeguards
-from jaxboost.steps.curvature import derivatives
-from jaxboost.steps.noise import shaken
-from jaxboost.steps.safeguards import Safeguards
+from jaxboost.boosting.state import Problem
+from jaxboost.objective import safeguards
+from jaxboost.objective.derivatives import differentiate
+from jaxboost.objective.objective import perturb
+from jaxboost.objective.safeguards import RowScale, Safeguards, row_scale
 
 
 class Derivatives(NamedTuple):
@@ -27,7 +26,7 @@ class Derivatives(NamedTuple):
     g: Float[Array, "k n"]
     split_g: Float[Array, "k n"]
     h: Float[Array, "k n"]
-    typical: Typical
+    typical: RowScale
     peak: Float[Array, " k"]
     guards: Safeguards
     scores: Float[Array, "k n"]
@@ -44,13 +43,13 @@ def take_outputs(values: Array, first: Array, width: int, axis: int = 0) -> Arra
     return values if whole else lax.dynamic_slice_in_dim(values, first, width, axis)
 
 
-def differentiate(problem: Problem, state: Any, rate: Float[Array, " k"]) -> Derivatives:
+def safeguarded(problem: Problem, state: Any, rate: Float[Array, " k"]) -> Derivatives:
     objective, params = problem.objective, problem.params
     scores, guards = state.scores, state.guards
     if objective.coupled:
-        scores = shaken(scores, state.jitter, objective.identity, params.random_state)
+        scores = perturb(scores, state.jitter, objective.identity, params.random_state)
     seed = params.random_state + (state.round.astype(jnp.uint32) << 12)
-    g, h = derivatives(objective, scores, params.hessian != "auto", seed)
+    g, h = differentiate(objective, scores, params.hessian != "auto", seed)
     if len(g) > 1:  # an output that does not learn should not choose splits
         g = jnp.where(rate[:, None] != 0, g, 0)
     split_g, age = g, state.round - problem.first_round
@@ -61,6 +60,6 @@ def differentiate(problem: Problem, state: Any, rate: Float[Array, " k"]) -> Der
         split_g, h = safeguards.safe_derivatives(objective, scores, g, h, guards)
     elif params.step == "gradient":
         h = safeguards.constant_curvature(g, objective.weight, guards)
-    typical = typical_row(objective, split_g, h)
+    typical = row_scale(objective, split_g, h)
     peak, due = jnp.maximum(state.peak, typical.chance), safeguards.is_trial_due(age)
     return Derivatives(g, split_g, h, typical, peak, guards, scores, due)

@@ -12,24 +12,23 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxboost.data.dataset import Data
-from jaxboost.data.padding import pad_rows
-from jaxboost.kernels.sharded import WHOLE, ShardedKernels
+from jaxboost.distributed.mesh import WHOLE, ShardedKernels
 from jaxboost.losses.loss import Loss
 from jaxboost.metrics import Metric, as_metric
-from jaxboost.model.linking import apply_link
-from jaxboost.placement import AXIS
-from jaxboost.pytrees import as_real, real_dtype
-from jaxboost.steps.binding import bind
-from jaxboost.steps.calling import (
+from jaxboost.model.predict import apply_link
+from jaxboost.objective.bind import bind
+from jaxboost.objective.centring import Shift, choose_shift
+from jaxboost.objective.objective import Objective
+from jaxboost.objective.signatures import (
     choose_dtypes,
     named_arguments,
     require_scalar,
     shapes,
     trace_explained,
 )
-from jaxboost.steps.centring import Shift, choose_shift
-from jaxboost.steps.objective import Objective
-from jaxboost.steps.tracing import Traced
+from jaxboost.runtime.arrays import as_real, pad_rows, real_dtype
+from jaxboost.runtime.devices import AXIS
+from jaxboost.runtime.jaxprs import Traced
 
 
 class Scorer(NamedTuple):

@@ -5,20 +5,21 @@ from typing import Any
 
 from jaxtyping import Float
 
-from jaxboost.boosting.compatibility import check_extras_are_used
+from jaxboost.boosting.callbacks import Reporter
 from jaxboost.boosting.evaluation import read_evals
+from jaxboost.boosting.init import Setup, set_up
+from jaxboost.boosting.inputs import join_hosts
 from jaxboost.boosting.loop import run_in_chunks, run_whole
-from jaxboost.boosting.pooling import pool_sets
-from jaxboost.boosting.progress import Reporter
-from jaxboost.boosting.record import Record
-from jaxboost.boosting.setup import Setup, set_up
+from jaxboost.boosting.training import Record
+from jaxboost.boosting.validation import check_extras_are_used
 from jaxboost.config import Params, read_params
 from jaxboost.data.dataset import Data, as_data
+from jaxboost.distributed.multihost import together
 from jaxboost.losses import as_loss
 from jaxboost.model.model import Model
-from jaxboost.processes import gather, spans_processes, together
-from jaxboost.pytrees import is_traced
-from jaxboost.steps.divergence import check_progress
+from jaxboost.objective.checks import check_progress
+from jaxboost.runtime.arrays import is_traced
+from jaxboost.runtime.devices import gather, spans_processes
 
 DATA_ARGUMENTS = ("weight", "base_margin", "extras", "group", "missing")
 
@@ -82,7 +83,7 @@ def prepare(
             check_extras_are_used(loss, data, params)
         sets = read_evals(evals)
     if spans_processes(params.mesh):
-        data, sets = pool_sets(data, sets, params)
+        data, sets = join_hosts(data, sets, params)
     return set_up(loss, data, sets, params), data, params
 
 

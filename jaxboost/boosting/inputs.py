@@ -1,32 +1,38 @@
 """Where a fit runs, and its features in the form that the loop reads there."""
 
 import copy
+import numbers
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.core
+import numpy as np
 from jax import lax
+from jaxtyping import Float
 
+from jaxboost.boosting.evaluation import naming_set
 from jaxboost.config import Params
-from jaxboost.data.bins import Bins
+from jaxboost.data.bins import Bins, Matrix, as_matrix, to_device
 from jaxboost.data.dataset import Data
-from jaxboost.data.matrix import Matrix, as_matrix, to_device
-from jaxboost.data.pooled_edges import find_pooled_layout
-from jaxboost.data.pooling import Pooled
 from jaxboost.data.schema import Schema
-from jaxboost.data.shards import put_own, shard_rows
-from jaxboost.kernels import choose_kernels
-from jaxboost.kernels.sharded import ShardedKernels
-from jaxboost.native import thread_count
-from jaxboost.placement import AXIS, Placement, choose_placement, mesh_of
-from jaxboost.processes import spans_processes
-from jaxboost.pytrees import is_traced
+from jaxboost.distributed.mesh import ShardedKernels, assign_shards, put_own, shard_rows
+from jaxboost.distributed.multihost import (
+    MultiHostData,
+    find_multihost_layout,
+    require_same,
+    unite_schemas,
+)
+from jaxboost.kernels import choose_kernels, count_level_words, fit_layout, make_bins, sketch
+from jaxboost.model.model import Model
+from jaxboost.runtime.arrays import as_real, is_traced
+from jaxboost.runtime.devices import AXIS, Placement, choose_placement, mesh_of, spans_processes
+from jaxboost.runtime.threads import thread_count
 from jaxboost.tree.approx import APPROX_FINE_BINS
-from jaxboost.tree.binning import count_level_words, fit_layout, make_bins, sketch
-from jaxboost.tree.sharded import assign_shards
 
 _PER_ROW = ("y", "weight", "base_margin", "extras")
+
+_OWN_CHOICE = ("verbose", "n_jobs")
 
 
 def place_fit(data: Data, evals: dict[str, Data], params: Params) -> Placement:
@@ -44,7 +50,7 @@ def place_fit(data: Data, evals: dict[str, Data], params: Params) -> Placement:
         return Placement(placement.device)
     elif params.kernels == "numba":
         raise ValueError("kernels='numba' trains on one device. With a mesh, use kernels='auto'.")
-    elif spans_processes(placement.mesh) and not isinstance(data, Pooled):
+    elif spans_processes(placement.mesh) and not isinstance(data, MultiHostData):
         raise ValueError(
             "Only fit and init take a mesh that spans processes. Give this call a mesh of "
             "jax.local_devices(), and all the rows."
@@ -111,11 +117,62 @@ def training_bins(
 def _sharded_bins(
     data: Data, X: Any, schema: Schema, max_bin: int | None, kernels: ShardedKernels, threads: int
 ) -> Bins:
-    if isinstance(data, Pooled):
-        layout = find_pooled_layout(data, max_bin, threads)
+    if isinstance(data, MultiHostData):
+        layout = find_multihost_layout(data, max_bin, threads)
     else:
         layout = sketch(X, schema, max_bin, threads)
     layout, widest = fit_layout(layout, max_bin or len(data) + 1)
     shards = shard_rows(data, kernels.mesh)
     arrays = assign_shards(as_matrix(X, schema), layout, widest, kernels, shards, threads)
     return Bins(*arrays, widest, count_level_words(schema))
+
+
+def join_hosts(data: Data, evals: dict[str, Data], params: Params) -> tuple[Data, dict[str, Data]]:
+    mesh, earlier = params.mesh, params.init_model
+    plain = {
+        name: value
+        for name, value in vars(params).items()
+        if isinstance(value, numbers.Number | str) or getattr(value, "shape", None) == ()
+    }
+    facts = {name: str(value) for name, value in plain.items() if name not in _OWN_CHOICE}
+    require_same(mesh, facts | {"the names of evals": list(evals), "init_model": repr(earlier)})
+    schema = earlier.spec.schema if isinstance(earlier, Model) else unite_schemas(data, mesh)
+    data, pooled = MultiHostData(data, schema, mesh), {}
+    for name, rows in evals.items():
+        with naming_set(name):
+            pooled[name] = MultiHostData(rows, schema, mesh)
+    return data, pooled
+
+
+def read_rates(given: Any, first_round: int, n_rounds: int, k: int) -> Float[Any, "rounds k"]:
+    """A schedule counts the rounds of `init_model`; a list covers the new rounds alone."""
+    if callable(given):
+        rates = as_real([given(first_round + i) for i in range(n_rounds)]).reshape(
+            n_rounds, -1 if n_rounds else 1
+        )
+    else:
+        try:
+            rates = as_real(None if isinstance(given, str) else given)
+        except (TypeError, ValueError):
+            rates = as_real(np.nan)
+    if rates.ndim == 1 and len(rates) == n_rounds == k > 1:
+        raise ValueError(
+            f"learning_rate lists {k} rates, which could be for the rounds or for the outputs. "
+            f"Give it the shape ({k}, 1) for rounds, or (1, {k}) for outputs."
+        )
+    if rates.ndim == 0 or (rates.ndim == 1 and len(rates) == n_rounds):
+        rates = rates[..., None]
+    if (
+        rates.ndim > 2
+        or rates.shape[-1] not in (1, k)
+        or rates.shape[:-1] not in ((), (1,), (n_rounds,))
+    ):
+        raise ValueError(
+            f"learning_rate has shape {rates.shape}. Give one number, one for each of the "
+            f"{n_rounds} rounds, one for each of the {k} outputs, or an array ({n_rounds}, {k})."
+        )
+    if is_traced(rates):
+        return rates * np.ones((n_rounds, k), rates.dtype)
+    if not np.all(np.isfinite(rates) & (rates >= 0)):
+        raise ValueError(f"learning_rate must be finite numbers, at least 0, not {given!r}.")
+    return np.broadcast_to(rates, (n_rounds, k))

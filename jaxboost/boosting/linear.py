@@ -15,9 +15,9 @@ from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array, Bool, Float
 
 from jaxboost.boosting.derivatives import Derivatives
-from jaxboost.boosting.problem import Problem
-from jaxboost.kernels.gain import clip, ratio
-from jaxboost.steps.line_search import find_crossing, slopes_along
+from jaxboost.boosting.state import Problem
+from jaxboost.objective.line_search import find_crossing, slopes_along
+from jaxboost.runtime.arrays import clip, ratio
 
 _MEMORY = 8
 _SLOPE_LEFT = 0.1  # the line search ends at this share of the first slope

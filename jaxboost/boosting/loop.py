@@ -10,18 +10,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import NamedSharding
 from jaxtyping import Array, Float
 
 from jaxboost.boosting.evaluation import has_stopped
-from jaxboost.boosting.problem import Problem
-from jaxboost.boosting.round import Outcome, State, boost_round
-from jaxboost.boosting.sharding import keep_layout
-from jaxboost.data.padding import pad_rows
-from jaxboost.kernels.cpu.programs import kept
-from jaxboost.kernels.forest import compact, unstack
-from jaxboost.processes import gather
-from jaxboost.steps.implicit import SEARCHED
-from jaxboost.tree.shape import tree_sizes
+from jaxboost.boosting.state import Problem, RoundResult, State
+from jaxboost.boosting.step import boost_round
+from jaxboost.distributed.mesh import COLUMNS, WHOLE, ShardedKernels
+from jaxboost.objective.implicit import SEARCHED
+from jaxboost.runtime.arrays import pad_rows
+from jaxboost.runtime.cached_jit import cached_jit
+from jaxboost.runtime.devices import gather
+from jaxboost.tree.forest import compact, unstack
+from jaxboost.tree.structure import tree_sizes
 
 # Progress is shown between chunks, and Ctrl-C loses the one that is running. But each maps its
 # memory anew, which on a large table costs as much as a round, so a few rounds may take longer.
@@ -34,7 +35,9 @@ _STORED = jax.checkpoint_policies.save_only_these_names(SEARCHED)
 
 
 @jax.jit  # so that finding its shapes and compiling it share one trace
-def one_round(problem: Problem, state: State, rate: Float[Array, " k"]) -> tuple[State, Outcome]:
+def one_round(
+    problem: Problem, state: State, rate: Float[Array, " k"]
+) -> tuple[State, RoundResult]:
     return keep_layout(problem, *boost_round(problem, state, rate))
 
 
@@ -48,13 +51,13 @@ def _round_bytes(problem: Problem) -> int:
     )
 
 
-@kept()
+@cached_jit()
 def _run_chunk(
     problem: Problem, state: State, rates: Float[Array, "room k"], count: Any
-) -> tuple[State, Outcome]:
+) -> tuple[State, RoundResult]:
     first = state.round
 
-    def advance(loop: tuple[State, Outcome]) -> tuple[State, Outcome]:
+    def advance(loop: tuple[State, RoundResult]) -> tuple[State, RoundResult]:
         place = loop[0].round - first
         state, outcome = one_round(problem, loop[0], rates[place])
         return state, jax.tree.map(
@@ -75,7 +78,7 @@ def _run_chunk(
 
 def run_in_chunks(
     problem: Problem, state: State, rates: Float[np.ndarray, "rounds k"]
-) -> Iterator[tuple[State, Outcome]]:
+) -> Iterator[tuple[State, RoundResult]]:
     """Yield each chunk's state and compacted outcome, until the rounds end or stop early."""
     room = min(_CHUNK_ROUNDS, max(1, _CHUNK_BYTES // _round_bytes(problem)))
     done, count = 0, 1
@@ -105,7 +108,7 @@ def _next_count(count: int, seconds: float) -> int:
 
 def run_whole(
     problem: Problem, state: State, rates: Float[Array, "rounds k"]
-) -> tuple[State, Outcome]:
+) -> tuple[State, RoundResult]:
     """Every round runs. Those after an early stop add nothing, and record NaN."""
     size = len(rates) * _round_bytes(problem)
     if size > MAX_PADDED_BYTES:
@@ -120,9 +123,9 @@ def run_whole(
 @jax.jit
 def _run_whole(
     problem: Problem, state: State, rates: Float[Array, "rounds k"]
-) -> tuple[State, Outcome]:
+) -> tuple[State, RoundResult]:
     @partial(jax.checkpoint, prevent_cse=False, policy=_STORED)
-    def advance(state: State, rate: Array) -> tuple[State, Outcome]:
+    def advance(state: State, rate: Array) -> tuple[State, RoundResult]:
         stopped = has_stopped(problem.stopping, state.round, state.best)
         after, outcome = boost_round(problem, state, jnp.where(stopped, 0, rate))
         best = jax.tree.map(lambda old, new: jnp.where(stopped, old, new), state.best, after.best)
@@ -132,3 +135,14 @@ def _run_whole(
 
     state, outcome = lax.scan(advance, state, rates)
     return state, outcome._replace(trees=unstack(outcome.trees))
+
+
+def keep_layout(problem: Problem, state: State, outcome: RoundResult) -> tuple[State, RoundResult]:
+    """Scores stay sharded and all else whole, so that a round can take what the last one gave."""
+    kernels = problem.kernels
+    if not isinstance(kernels, ShardedKernels):
+        return state, outcome
+    whole, by_row = (NamedSharding(kernels.mesh, spec) for spec in (WHOLE, COLUMNS))
+    layout: Any = State._make([whole] * len(state))
+    layout = layout._replace(scores=by_row, eval_scores=by_row)
+    return lax.with_sharding_constraint((state, outcome), (layout, whole))

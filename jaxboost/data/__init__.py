@@ -1,0 +1,1 @@
+"""From users' tables to numbers, and each feature's bin edges."""

@@ -9,11 +9,11 @@ import numpy as np
 from scipy import sparse
 
 from jaxboost.data.features import read_features, read_marker
-from jaxboost.data.objects import is_missing
-from jaxboost.data.padding import padded_size
 from jaxboost.data.schema import Schema
-from jaxboost.devices import from_dlpack
-from jaxboost.pytrees import is_traced
+from jaxboost.data.tables import is_missing
+from jaxboost.pickles import PicklesByPublicName
+from jaxboost.runtime.arrays import is_traced, padded_size
+from jaxboost.runtime.devices import from_dlpack
 
 _RESERVED = {
     "weight": "weight=",
@@ -24,11 +24,17 @@ _RESERVED = {
 }
 
 
-class Kept(dict[Any, Any]):
+class Cache(dict[Any, Any]):
     """What was worked out for earlier fits. JAX takes it for a leaf, so its keys need not sort."""
 
+    def __reduce__(self) -> tuple:
+        return type(self), ()  # a pickle leaves it out
 
-class Data:
+
+Kept = Cache  # its name in the pickles of version 0.1.0
+
+
+class Data(PicklesByPublicName):
     """A table and its per-row arrays, matched by position. It keeps its bins between fits.
 
     Args:
@@ -61,7 +67,7 @@ class Data:
         self.extras = _read_extras(extras, n)
         self.group_ids, self.group = (None, None) if group is None else _read_group(group, n)
         self.padded_rows = padded_size(n)  # folds raise it, to share one compiled program
-        self.bins, self.shards = Kept(), Kept()
+        self.bins, self.shards = Cache(), Cache()
 
     @cached_property
     def features(self) -> tuple[Any, Schema]:

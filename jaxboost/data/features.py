@@ -13,17 +13,19 @@ from jaxtyping import Array, Float, Shaped
 
 from jaxboost.data import tables
 from jaxboost.data.floats import as_floats, blank, can_hold
-from jaxboost.data.objects import read_objects
 from jaxboost.data.schema import KINDS, Schema
+from jaxboost.data.tables import read_objects
 
-Matrix = Float[np.ndarray, "rows features"] | Float[Array, "rows features"] | scipy.sparse.csr_array
+Features = (
+    Float[np.ndarray, "rows features"] | Float[Array, "rows features"] | scipy.sparse.csr_array
+)
 
 _FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 def read_features(
     X: Any, schema: Schema | None = None, missing: float | None = None
-) -> tuple[Matrix, Schema]:
+) -> tuple[Features, Schema]:
     """Read X as float32 or float64, without changing it and, where possible, without a copy.
 
     NaN is missing, and a categorical cell is the index of its level.
@@ -99,7 +101,7 @@ def _read_objects(array: Shaped[np.ndarray, "rows features"]) -> Float[np.ndarra
     return matrix
 
 
-def _read_jax(X: Shaped[Array, "rows features"], missing: float | None) -> Matrix:
+def _read_jax(X: Shaped[Array, "rows features"], missing: float | None) -> Features:
     _check_shape(X.shape)
     _check_real(X.dtype)
     if jnp.issubdtype(X.dtype, jnp.integer) and X.dtype.itemsize > 2:

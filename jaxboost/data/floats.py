@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Shaped
 
-from jaxboost.native import in_threads, thread_count
+from jaxboost.runtime.threads import in_threads, thread_count
 
 _FLOAT32_INTEGERS = 2**24  # float32 holds every integer up to here
 _TILE_ROWS, _TILE_CELLS = 1 << 16, 1 << 19

@@ -1,26 +1,301 @@
-"""From a pandas, Polars or Arrow table to a matrix of numbers."""
+"""Reading a pandas, Polars or Arrow table: its columns, their kinds and their categories."""
 
 import collections
+import datetime as dt
+import decimal
+import numbers
 import re
+import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int, Shaped
 from narwhals.exceptions import DuplicateError
 
-from jaxboost.data.floats import Source, stack
-from jaxboost.data.levels import level_indices, sorted_levels, warn_of_quantities
-from jaxboost.data.objects import Column, listed
-from jaxboost.data.schema import KINDS, Schema
-from jaxboost.data.series import read_column
-from jaxboost.native import in_threads, thread_count
+from jaxboost.data.floats import Source, as_floats, blank, fits_float32, stack
+from jaxboost.data.schema import KINDS, MAX_LEVELS, Level, Schema
+from jaxboost.runtime.threads import in_threads, thread_count
+
+_GLANCE = 4096  # rows that usually settle a question about the whole column
+
+# Digits amid the marks of amounts, dates and times: 1.5e3, "1 234,5", $12, 40%, 2020-01-31T10:00Z.
+_QUANTITY = re.compile(r"[\s$€£(+.-]*\d[\d\s.,'/:eET+-]*[\s$€£%)Z]*")
+_MANY_LEVELS = 32
 
 # As read in UTF-8 and in Latin-1. It hides a name's quotes from a CSV reader.
 _BYTE_ORDER_MARK = re.compile('^(?:\ufeff|ï»¿)("?)(.*)\\1$', re.DOTALL)
 _STORED_INDEX = re.compile(r"__index_level_\d+__")  # how Arrow keeps a filtered pandas index
 _ROWS_WORTH_THREADS = 100_000
+
+
+class Column(NamedTuple):
+    """A column of one of the schema's `KINDS`.
+
+    A category's values index its levels. A row is missing if that is -1, or if its level is None.
+    """
+
+    kind: str
+    values: Shaped[np.ndarray, " rows"]
+    levels: Sequence[Any] = ()
+
+    @property
+    def present_levels(self) -> list[Any]:
+        return [level for level in self.levels if level is not None]
+
+
+def read_objects(values: Sequence[Any], name: str | int) -> Column:
+    """Read Python objects, which have to be all text, all numbers, all dates or all durations."""
+    present = np.array([not is_missing(value) for value in values], bool)
+    found = [value for value, here in zip(values, present, strict=True) if here]
+    examples = {type(value): value for value in found}.values()
+    kinds = {_kind_of(value, name): value for value in examples}
+    if len(kinds) > 1:
+        raise ValueError(
+            f"Column {name!r} of X mixes types, such as {listed(list(kinds.values()))}. "
+            "Convert it to numbers or to text, with None or NaN where a value is missing."
+        )
+    kind = next(iter(kinds), "empty")
+    if kind == "category":
+        levels = [str(value) if here else None for value, here in zip(values, present, strict=True)]
+        return Column(kind, np.arange(len(values)), levels)
+    result = np.full(len(values), np.nan)
+    result[present] = list(map(float if kind == "number" else _object_seconds, found))
+    return Column(kind, result)
+
+
+def is_missing(value: Any) -> bool:
+    if isinstance(value, float | np.generic | decimal.Decimal):
+        return bool(value != value)
+    return value is None or type(value).__name__ in ("NAType", "NaTType")
+
+
+def _kind_of(value: Any, name: str | int) -> str:
+    if isinstance(value, str) or type(value).__name__ == "Interval":  # as made by pandas.cut
+        return "category"
+    if isinstance(value, dt.date | np.datetime64):
+        return "date"
+    if isinstance(value, dt.timedelta | dt.time | np.timedelta64):
+        return "duration"
+    if isinstance(value, numbers.Real | decimal.Decimal | np.bool_):
+        return "number"
+    raise unsupported(name, type(value).__name__)
+
+
+def seconds(times: Shaped[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+    """Whole seconds and the rest are converted apart, so that every unit rounds alike."""
+    times = times.astype(np.promote_types(times.dtype, f"{times.dtype.kind}8[s]"), copy=False)
+    tick = np.ones((), times.dtype.str.replace("M", "m"))
+    per_second = np.timedelta64(1, "s") // tick
+    whole, rest = np.divmod(times.view(np.int64), per_second)
+    return np.where(np.isnat(times), np.nan, whole + rest / per_second)
+
+
+def _object_seconds(value: Any) -> float:
+    if isinstance(value, np.generic):
+        return float(seconds(np.asarray(value)))
+    if isinstance(value, dt.time):
+        value = dt.datetime.combine(dt.date(1970, 1, 1), value)
+    if isinstance(value, dt.datetime):
+        value = value - dt.datetime(1970, 1, 1, tzinfo=value.tzinfo and dt.UTC)
+    elif isinstance(value, dt.date):
+        value = value - dt.date(1970, 1, 1)
+    nanoseconds = value.microseconds * 1000 + getattr(value, "nanoseconds", 0)
+    return value.days * 86_400 + value.seconds + nanoseconds / 1e9
+
+
+def listed(values: Sequence[Any]) -> str:
+    more = f" and {len(values) - 8:,} more" if len(values) > 8 else ""
+    return ", ".join(map(repr, values[:8])) + more
+
+
+def unsupported(name: str | int, dtype: Any) -> ValueError:
+    return ValueError(
+        f"Column {name!r} of X holds values of type {dtype}, which trees cannot split. "
+        "Convert it to columns of real numbers, text or dates, or drop it."
+    )
+
+
+def read_column(
+    series: nw.Series[Any], name: str, missing: float | None, categorical: bool = False
+) -> Column:
+    """Read a column as the kind that it is, or as "empty" if all of it is missing."""
+    dtype = series.dtype
+    if dtype.is_nested() or isinstance(dtype, nw.Binary):
+        raise unsupported(name, dtype)
+    # Integers that stand for levels skip float64, which would merge large ids.
+    ids = categorical and (dtype.is_integer() or isinstance(dtype, nw.Object))
+    if ids or isinstance(dtype, nw.String | nw.Categorical | nw.Enum):
+        declared = categorical or not isinstance(dtype, nw.String)
+        column = _read_categories(series, name, missing, declared)
+    else:
+        column = _read_values(series, dtype, name)
+    if column.kind == "category":
+        return column
+    values = column.values
+    if column.kind == "number" and missing is not None:
+        values = blank(as_floats(values), missing)
+    if all(np.isnan(values[:rows]).all() for rows in (1, _GLANCE, None)):
+        return Column("empty", values.astype(np.float32))
+    return Column(column.kind, values)
+
+
+def _read_values(series: nw.Series[Any], dtype: Any, name: str) -> Column:
+    if isinstance(dtype, nw.Decimal | nw.Int128 | nw.UInt128):
+        series = series.cast(nw.String).cast(nw.Float64)  # direct casts round differently
+    elif isinstance(dtype, nw.Boolean) and series.null_count():
+        series = series.cast(nw.Float32)
+    values = series.to_numpy()
+    if values.dtype.kind == "O":
+        return read_objects(values.tolist(), name)
+    if values.dtype.kind in "mM":
+        return Column("date" if values.dtype.kind == "M" else "duration", seconds(values))
+    if values.dtype.kind not in "biuf":
+        raise unsupported(name, values.dtype)
+    if dtype.is_integer() and values.dtype == np.float64 and fits_float32(values):
+        values = values.astype(np.float32)  # nulls made these integers float64
+    return Column("number", values)
+
+
+def _read_categories(
+    series: nw.Series[Any], name: str, missing: float | None, declared: bool
+) -> Column:
+    """Numbers are levels only if `declared`: objects that start with gaps pass for text."""
+    try:
+        codes, distinct = _factorize(series)
+    except TypeError as error:
+        raise unsupported(name, "list, dict or the like") from error
+    # A category can declare levels that no row has. Code -1 marks the slot appended for it.
+    used = np.zeros(len(distinct) + 1, bool)
+    used[codes[:_GLANCE]] = True
+    if not used[:-1].all():
+        used[codes] = True
+    distinct = [value if here else None for value, here in zip(distinct, used, strict=False)]
+    column = read_objects(distinct, name)
+    if column.kind == "category":
+        return column._replace(values=codes)
+    if column.kind != "number" or not declared:
+        return column._replace(values=np.append(column.values, np.nan)[codes])
+    present = ~np.isnan(blank(column.values, missing))
+    if not present.any():
+        return Column("empty", np.full(len(codes), np.nan))
+    plain = iter(_plain_numbers([distinct[i] for i in np.flatnonzero(present)]))
+    return Column("category", codes, [next(plain) if here else None for here in present])
+
+
+def _factorize(series: nw.Series[Any]) -> tuple[Int[np.ndarray, " rows"], list[Any]]:
+    """Each row's index into a list of values, or -1. Narwhals has no such operation."""
+    native = series.to_native()
+    if series.implementation.is_pandas_like():
+        if native.dtype.name == "category":
+            return native.array.codes, native.array.categories.tolist()
+        codes, distinct = native.factorize()
+        return codes, distinct.tolist()
+    if series.implementation.is_pyarrow():
+        encoded = native.dictionary_encode()
+        if any(chunk.dictionary.null_count for chunk in encoded.chunks):  # Arrow cannot merge these
+            encoded = encoded.cast(encoded.type.value_type).dictionary_encode()
+        encoded = encoded.combine_chunks()
+        codes = encoded.indices.cast("int32").fill_null(-1)
+        return codes.to_numpy(), encoded.dictionary.tolist()
+    if series.dtype == nw.Object:  # Polars cannot compare objects
+        return np.arange(len(series)), series.to_list()
+    distinct = series.drop_nulls().unique()
+    if isinstance(series.dtype, nw.Categorical | nw.Enum):  # their own codes can have gaps
+        own = distinct.to_native().to_physical().to_numpy().astype(int)
+        lookup = np.full(own.max(initial=0) + 2, -1, np.int32)
+        lookup[own] = np.arange(len(own))
+        codes = series.to_native().to_physical().cast(int).fill_null(-1).to_numpy()
+        return lookup[codes], distinct.to_list()
+    indices = list(range(len(distinct)))
+    codes = series.replace_strict(distinct.to_list(), indices, default=-1, return_dtype=nw.Int32)
+    return codes.to_numpy(), distinct.to_list()
+
+
+def _plain_numbers(values: list[Any]) -> list[Level]:
+    """The values as one built-in type, which a model file can name."""
+    for plain, family in ((bool, bool | np.bool_), (int, numbers.Integral)):
+        if all(isinstance(value, family) for value in values):
+            return list(map(plain, values))
+    return list(map(float, values))
+
+
+def sorted_levels(column: Column, name: str) -> tuple[Level, ...]:
+    levels = set(column.present_levels)
+    if len(levels) > MAX_LEVELS:
+        raise ValueError(
+            f"Column {name!r} of X has {len(levels):,} levels, and the limit is {MAX_LEVELS:,}. "
+            "Convert it if it holds numbers or dates; otherwise merge its rare levels or drop it."
+        )
+    return tuple(sorted(levels))
+
+
+def warn_of_quantities(levels: Sequence[Level], name: str) -> None:
+    """One "?" makes a CSV reader load numbers as text. Digits alone pass, as ids are often text."""
+    texts = [level for level in levels if isinstance(level, str)]
+    if len(texts) < _MANY_LEVELS or all(map(str.isdigit, texts)):
+        return
+    others = [text for text in texts if not _QUANTITY.fullmatch(text)]
+    if len(others) <= len(texts) // 10:
+        example = next(text for text in reversed(texts) if _QUANTITY.fullmatch(text))
+        besides = f" It also holds {listed(others)}." if others else ""
+        warnings.warn(
+            f"Column {name!r} of X is text, so its {len(texts):,} values are categories with no "
+            f"order, but they look like numbers or dates, such as {example!r}.{besides} Convert "
+            "it to numbers or dates, or to a category type if that is meant.",
+            stacklevel=2,
+        )
+
+
+def level_indices(column: Column, levels: Sequence[Level], name: str) -> Source:
+    """Each row's index into `levels`; NaN if its value is missing or not among them."""
+    if column.kind == "number":
+        if column.values.dtype == np.float32 and levels and isinstance(levels[0], float):
+            levels = np.array(levels, np.float32).tolist()  # so that a float32 0.1 finds 0.1
+        distinct, codes = np.unique(column.values, return_inverse=True)
+        column = Column("category", codes, distinct.tolist())
+    found, known = column.present_levels, levels
+    if known and isinstance(found[0], str) != isinstance(known[0], str):
+        # CSV readers and Polars categories turn 7 into "7" and back.
+        found, known = list(map(_parse, found)), list(map(_parse, known))
+        parsed = [level for level in known if level is not None]
+        if None in found or not parsed or len(set(parsed)) < len(parsed):
+            raise ValueError(
+                f"Column {name!r} of X holds {listed(column.present_levels)}, but its levels in "
+                f"training were {listed(levels)}. Give it the type that it had in training."
+            )
+    index = {level: i for i, level in enumerate(known)}
+    _warn_of_respelling([level for level in found if level not in index], known, name)
+    lookup = np.full(len(column.levels) + 1, np.nan, np.float32)
+    present = [i for i, level in enumerate(column.levels) if level is not None]
+    lookup[present] = [index.get(level, np.nan) for level in found]
+    return Source(column.values, lookup)
+
+
+def _warn_of_respelling(unseen: Sequence[Level | None], known: Sequence, name: str) -> None:
+    """A space after each comma of a CSV file would otherwise turn every level into a gap."""
+    spellings = {level.strip().casefold(): level for level in unseen if isinstance(level, str)}
+    for level in known if spellings else ():
+        if (twin := spellings.get(str(level).strip().casefold())) is not None:
+            warnings.warn(
+                f"Column {name!r} of X holds {twin!r}, which counts as missing because training "
+                f"had {level!r}. Spell the levels alike.",
+                stacklevel=2,
+            )
+            return
+
+
+def _parse(level: Level) -> Level | None:
+    """The number that a level spells, if any."""
+    if not isinstance(level, str):
+        return level
+    for parse in (int, float):
+        try:
+            return parse(level)
+        except ValueError:
+            continue
+    return {"true": True, "false": False}.get(level.lower())
 
 
 def as_table(X: Any) -> nw.DataFrame[Any] | None:

@@ -14,10 +14,11 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from jaxboost.config import describe_unknown
-from jaxboost.devices import name_device
+from jaxboost.pickles import PicklesByPublicName
+from jaxboost.runtime.devices import name_device
 
 
-class Parameterised(BaseEstimator):
+class Parameterised(PicklesByPublicName, BaseEstimator):
     """A subclass that sets `_defaults`, and no `__init__`, gets one that takes those names.
 
     scikit-learn reads `get_params` and `repr` from its signature. The first name may be positional.

@@ -1,12 +1,23 @@
-"""The passes over rows and bins, in one version for each platform."""
+"""The passes over rows and bins, in one version for each platform; and binning with them."""
+
+from typing import Any
 
 import jax
+import numpy as np
+from scipy import sparse
 
+from jaxboost.data.bins import Bins, Layout, as_matrix
+from jaxboost.data.edges import find_layout, find_layout_on_device
+from jaxboost.data.schema import Schema
 from jaxboost.kernels.cpu import CpuKernels
+from jaxboost.kernels.cpu.bins import drop_copy
 from jaxboost.kernels.cuda import CudaKernels
-from jaxboost.kernels.interface import Kernels
 from jaxboost.kernels.xla import XlaKernels
-from jaxboost.native import thread_count
+from jaxboost.runtime.arrays import is_traced, pad_rows, padded_size
+from jaxboost.runtime.devices import stays_in_jax
+from jaxboost.runtime.threads import thread_count
+from jaxboost.runtime.wide import Wide
+from jaxboost.tree.protocol import Kernels
 
 _BY_NAME = {
     "auto": XlaKernels(),
@@ -27,3 +38,55 @@ def choose_kernels(
     if name == "numba":
         raise ValueError(f"kernels='numba' runs on a CPU, not on {platform!r}. Use kernels='auto'.")
     return _BY_NAME[name]
+
+
+def make_bins(
+    X: Any,
+    schema: Schema,
+    max_bin: int | None,
+    kernels: Kernels,
+    threads: int,
+    size: int | None = None,
+) -> Bins:
+    """Bin the result of `read_features`. With `max_bin=None`, every distinct value is a bin.
+
+    `size` is the number of rows with padding.
+    """
+    matrix = as_matrix(X, schema)
+    layout, widest = fit_layout(sketch(X, schema, max_bin, threads), max_bin or X.shape[0] + 1)
+    binner = XlaKernels() if stays_in_jax(X) and isinstance(kernels, CpuKernels) else kernels
+    cells = binner.assign_bins(matrix, layout, size or padded_size(X.shape[0]), cell_type(widest))
+    cells = jax.device_put(cells, may_alias=True)
+    index = kernels.index(layout, cells, X.shape[0])
+    bins = jax.device_put(Bins(layout, cells, index, widest, count_level_words(schema)))
+    return drop_copy(bins) if isinstance(kernels, CpuKernels) else bins
+
+
+def sketch(X: Any, schema: Schema, max_bin: int | None, threads: int) -> Layout:
+    """Find the edges where X lies."""
+    values, _, _, absent = as_matrix(X, schema)
+    if stays_in_jax(X):
+        return find_layout_on_device(values, max_bin, absent)
+    values = X if sparse.issparse(X) else values
+    return find_layout(values, schema.n_levels, max_bin, float(absent), threads)
+
+
+def fit_layout(layout: Layout, most_bins: int) -> tuple[Layout, int]:
+    """The layout with padded edges, and `Bins.widest`.
+
+    Traced sizes cannot follow the data, so they allow each feature `most_bins`.
+    """
+    if not is_traced(layout):
+        layout = jax.device_get(layout)
+        most_bins, used = int(np.diff(layout.start).max()), int(layout.start[-1])
+        edges = pad_rows(np.asarray(layout.edges)[:used], padded_size(used), np.inf)
+        layout = layout._replace(edges=Wide.of(edges))
+    return layout, max(256, 1 << (most_bins - 1).bit_length())
+
+
+def cell_type(widest: int) -> np.dtype:
+    return np.min_scalar_type(widest - 1)
+
+
+def count_level_words(schema: Schema) -> int:
+    return -(-int(schema.n_levels.max() + 1) // 32)

@@ -7,13 +7,14 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxboost.losses.links import PicklesLinkByName
-from jaxboost.metrics.metric import Metric
+from jaxboost.metrics import Metric
+from jaxboost.pickles import PicklesByPublicName
 
 Scope = Literal["row", "group", "all"]
 
 
 @dataclass(frozen=True)
-class Loss(PicklesLinkByName):
+class Loss(PicklesByPublicName, PicklesLinkByName):
     """A loss written in JAX.
 
     Attributes:

@@ -8,10 +8,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxboost.kernels.sorting import argsort
 from jaxboost.losses import checks
 from jaxboost.losses.loss import Loss
-from jaxboost.metrics.ranking import discount, gain
+from jaxboost.metrics.ordering import discount, gain
+from jaxboost.runtime.sorting import argsort
 
 Column = Float[Array, " n"]
 Mask = Bool[Array, " n"]

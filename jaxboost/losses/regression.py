@@ -1,4 +1,4 @@
-"""Losses of the residual. With y of shape (n, m), all but `multi_quantile` sum over m outputs."""
+"""Losses for numbers: of the residual, and for counts and amounts."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,7 +8,8 @@ from jaxtyping import Array, Float
 
 from jaxboost.losses import checks, links
 from jaxboost.losses.loss import Loss
-from jaxboost.pytrees import is_traced
+from jaxboost.losses.numerics import safe_exp
+from jaxboost.runtime.arrays import is_traced
 
 Outputs = Float[Array, "*m"]
 Scalar = Float[Array, ""]
@@ -36,7 +37,9 @@ def _log_cosh(residual: Outputs) -> Outputs:
 
 # The half gives a Hessian of 1, so penalties mean what they do in XGBoost.
 squared = _of_residual(lambda r: r**2 / 2, "rmse")
+
 absolute = _of_residual(lambda r: r * jnp.sign(r), "mae")
+
 log_cosh = _of_residual(_log_cosh, "mae")
 
 
@@ -89,3 +92,39 @@ def multi_quantile(levels: Sequence[float] = (0.1, 0.5, 0.9)) -> Loss:
         return jnp.mean(_pinball(y - pred, jnp.asarray(levels, pred.dtype)))
 
     return Loss(fn, len(levels), links.ascending, check=checks.finite_column)
+
+
+def _check_positive(y: np.ndarray) -> None:
+    checks.finite_column(y)
+    checks.require(y, y > 0, "Gamma loss needs targets above 0. For zeros, use tweedie.")
+
+
+def _one_for_zero(y: Scalar) -> Scalar:
+    """An infinite slope at y = 0 would make the derivative of a fit in its targets NaN."""
+    return jnp.where(y == 0, 1, y)
+
+
+def _poisson(pred: Scalar, y: Scalar) -> Scalar:
+    return safe_exp(pred) - y * pred + y * jnp.log(_one_for_zero(y)) - y
+
+
+def _gamma(pred: Scalar, y: Scalar) -> Scalar:
+    log_ratio = jnp.log(y) - pred
+    return safe_exp(log_ratio) - log_ratio - 1
+
+
+poisson = Loss(_poisson, link=jnp.exp, check=checks.non_negative, metric="rmse")
+
+gamma = Loss(_gamma, link=jnp.exp, check=_check_positive, metric="rmse")
+
+
+def tweedie(power: float = 1.5) -> Loss:
+    """For amounts with exact zeros, and a variance proportional to mean^`power`."""
+    checks.between("power", power, 1, 2)
+    a, b = 1 - power, 2 - power
+
+    def fn(pred: Scalar, y: Scalar) -> Scalar:
+        constant = y * _one_for_zero(y) ** a / (a * b)
+        return safe_exp(b * pred) / b - y * safe_exp(a * pred) / a + constant
+
+    return Loss(fn, link=jnp.exp, check=checks.non_negative, metric="rmse")

@@ -12,8 +12,8 @@ from jaxtyping import Array, Float, Shaped
 from jaxboost.losses import checks
 from jaxboost.losses.loss import Loss
 from jaxboost.losses.numerics import log_running_sum, safe_exp
-from jaxboost.metrics import Metric, runs
-from jaxboost.metrics.ordering import concordance
+from jaxboost.metrics import Metric
+from jaxboost.metrics.ordering import concordance, run_last, run_starts
 
 Column = Float[Array, " n"]
 Scalar = Float[Array, ""]
@@ -37,9 +37,9 @@ def _cox(
     # From the latest time back, a risk set is all the rows so far, to the end of their tie.
     order = jnp.lexsort((-y[:, 0],) if strata is None else (-y[:, 0], strata))
     pred, weight, (time, event) = pred[order], weight[order], y[order].T
-    restart = runs.starts(jnp.zeros_like(time) if strata is None else strata[order])
+    restart = run_starts(jnp.zeros_like(time) if strata is None else strata[order])
     log_risk = jnp.where(weight > 0, pred + jnp.log(jnp.where(weight > 0, weight, 1)), -1e30)
-    at_risk = log_running_sum(log_risk, restart)[runs.last(restart | runs.starts(time))]
+    at_risk = log_running_sum(log_risk, restart)[run_last(restart | run_starts(time))]
     events = jnp.sum(weight * event)
     return jnp.sum(weight * event * (at_risk - pred)) / jnp.where(events > 0, events, 1)
 

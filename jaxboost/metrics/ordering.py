@@ -1,20 +1,43 @@
-"""Metrics of how well the predictions order a whole set."""
+"""Metrics of how well the predictions order a whole set, or each of its groups."""
 
 from collections.abc import Callable
+from functools import reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Shaped
+from jax.ops import segment_max, segment_sum
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from jaxboost.kernels.cpu.radix import ordered_pairs
-from jaxboost.kernels.sorting import FEW_ROWS, argsort
-from jaxboost.metrics import runs
+from jaxboost.runtime.ffi import run
+from jaxboost.runtime.numba_jit import U, inline, kernel
+from jaxboost.runtime.sorting import FEW_ROWS, argsort, threads_for_sorting
+from jaxboost.runtime.threads import share
 
 Rows = Float[Array, "n *k"]
 Column = Float[Array, " n"]
 Scalar = Float[Array, ""]
+_PAIR_BLOCK = 8192  # fixed, so that sums do not depend on the number of threads
+Ids = Int[Array, " n"]
+
+
+def run_starts(*keys: Shaped[Array, " n"]) -> Bool[Array, " n"]:
+    """True where any key differs from the row before."""
+    changed = reduce(jnp.logical_or, [key[1:] != key[:-1] for key in keys])
+    return jnp.concatenate([jnp.ones(1, bool), changed])
+
+
+def run_first(start: Bool[Array, " n"]) -> Int[Array, " n"]:
+    """The first index of each row's run."""
+    return lax.cummax(jnp.where(start, jnp.arange(len(start)), 0))
+
+
+def run_last(start: Bool[Array, " n"]) -> Int[Array, " n"]:
+    """The last index of each row's run."""
+    n = len(start)
+    return lax.cummin(jnp.where(jnp.roll(start, -1), jnp.arange(n), n), reverse=True)
 
 
 def _running_total(weight: Column) -> Float[Array, " n+1"]:
@@ -23,7 +46,7 @@ def _running_total(weight: Column) -> Float[Array, " n+1"]:
 
 def _midpoint(total: Float[Array, " n+1"], tie_start: Bool[Array, " n"]) -> Column:
     """The weight before each row, with half of the weight that ties with it."""
-    return (total[runs.first(tie_start)] + total[runs.last(tie_start) + 1]) / 2
+    return (total[run_first(tie_start)] + total[run_last(tie_start) + 1]) / 2
 
 
 def _ratio(part: Scalar, whole: Scalar, default: float) -> Scalar:
@@ -69,7 +92,7 @@ def check_labels(y: np.ndarray, n_outputs: int | None) -> None:
 
 
 def _portable_pairs(order: Array, score: Column, positive: Column, negative: Column) -> Scalar:
-    beaten = _midpoint(_running_total(negative[order]), runs.starts(score[order]))
+    beaten = _midpoint(_running_total(negative[order]), run_starts(score[order]))
     return jnp.sum(positive[order] * beaten)
 
 
@@ -103,7 +126,7 @@ def aucpr(prediction: Rows, y: Rows, weight: Column) -> Scalar:
 
     def binary(score: Column, y: Column, weight: Column) -> tuple[Scalar, Scalar]:
         order = argsort(-score)
-        positive, end = (weight * y)[order], runs.last(runs.starts(score[order]))
+        positive, end = (weight * y)[order], run_last(run_starts(score[order]))
         precision = _ratio(jnp.cumsum(positive), jnp.cumsum(weight[order]), 0)[end]
         return jnp.sum(positive * precision), jnp.sum(positive)
 
@@ -124,7 +147,7 @@ def concordance(
         raise ValueError("concordance needs one risk a row, and y with columns (time, event).")
     n, censored = len(y), y[:, 1] == 0
     by_time = argsort(y[:, 0], censored)
-    time_rank = jnp.cumsum(runs.starts(y[by_time, 0], censored[by_time])) - 1
+    time_rank = jnp.cumsum(run_starts(y[by_time, 0], censored[by_time])) - 1
     time_rank = jnp.zeros_like(time_rank).at[by_time].set(time_rank)
     by_risk = argsort(prediction) if strata is None else argsort(strata, prediction)
     stratum = jnp.zeros(n, int) if strata is None else strata
@@ -135,11 +158,11 @@ def concordance(
     def count_pairs(order: Array, bit: Array) -> tuple[Array, Array]:
         rank, w = time_rank[order], weight[order]
         later = (rank >> bit) % 2 == 1
-        block = runs.starts(rank >> (bit + 1), stratum[order])
+        block = run_starts(rank >> (bit + 1), stratum[order])
         total = _running_total(jnp.where(later, w, 0))
-        before = total[runs.first(block)]
-        beaten = _midpoint(total, block | runs.starts(prediction[order])) - before
-        met = total[runs.last(block) + 1] - before
+        before = total[run_first(block)]
+        beaten = _midpoint(total, block | run_starts(prediction[order])) - before
+        met = total[run_last(block) + 1] - before
         event = jnp.where(later | censored[order], 0, w)
         moved = jnp.cumsum(later)
         place = jnp.where(later, n - moved[-1] + moved - 1, jnp.arange(n) - moved)
@@ -148,3 +171,116 @@ def concordance(
     _, pairs = lax.scan(count_pairs, by_risk, jnp.arange(n.bit_length()), reverse=True)
     concordant, comparable = pairs.sum(axis=0)
     return _ratio(concordant, comparable, 0.5)
+
+
+def ordered_pairs(
+    order: Int[Array, " n"],
+    score: Float[Array, " n"],
+    positive: Float[Array, " n"],
+    negative: Float[Array, " n"],
+) -> Float[Array, ""]:
+    """The sum of positive × negative over pairs in which the positive scores more; half if tied."""
+    sums = jax.ShapeDtypeStruct((3, -(-len(order) // _PAIR_BLOCK)), positive.dtype)
+    reads = order, score, positive, negative
+    pairs, above, below = run(_pair_blocks, threads_for_sorting(len(order)), reads, writes=(sums,))[
+        0
+    ]
+    return pairs.sum() + jnp.sum(above[1:] * jnp.cumsum(below)[:-1])
+
+
+@inline
+def _end_of_tie(order: Any, score: Any, place: int) -> int:
+    """The first place from this one on whose score is not that of the place before this one."""
+    if place == 0 or place >= len(order):
+        return min(place, len(order))
+    low, high, tied = place, len(order), score[order[place - 1]]
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if score[order[middle]] == tied else (low, middle)
+    return low
+
+
+@kernel
+def _pair_blocks(
+    thread: int, threads: int, order: Any, score: Any, positive: Any, negative: Any, sums: Any
+) -> None:
+    """Each block's pairs and its two totals. Blocks stretch so as to part no tie."""
+    first, stop = share(sums.shape[1], thread, threads)
+    for block in range(first, stop):
+        begin, end = _end_of_tie(order, score, block * _PAIR_BLOCK), (block + 1) * _PAIR_BLOCK
+        twice = positives = negatives = lower_positives = lower_negatives = 0.0
+        last = score[0]
+        for i in range(begin, _end_of_tie(order, score, end)):
+            row = np.uint32(order[U(i)])
+            tied, last = score[row] == last, score[row]
+            lower_positives = lower_positives if tied else positives
+            lower_negatives = lower_negatives if tied else negatives
+            positives += positive[row]
+            twice += positive[row] * (lower_negatives + negatives) + negative[row] * (
+                positives - lower_positives
+            )
+            negatives += negative[row]
+        sums[0, block], sums[1, block], sums[2, block] = twice / 2, positives, negatives
+
+
+def gain(y: Column, best: Column | Scalar) -> Column:
+    """2^y − 1, over 2^best so that it cannot overflow. NDCG is a ratio, so that cancels."""
+    return jnp.exp2(y - best) - jnp.exp2(-best)
+
+
+def discount(position: Ids, k: int) -> Column:
+    return jnp.where(position < k, 1 / jnp.log2(position + 2.0), 0)
+
+
+def _ids(prediction: Column, y: Column, weight: Column, group: Ids | None) -> Ids:
+    """Group ids, with rows of weight zero moved to id n, which the sums by group drop."""
+    if prediction.ndim != 1 or y.ndim != 1:
+        raise ValueError("ndcg and map need one score and one relevance label a row.")
+    return jnp.where(weight > 0, 0 if group is None else group, len(y))
+
+
+def _sum_by(ids: Ids, values: Column) -> Column:
+    return segment_sum(values, ids, len(ids))
+
+
+def _mean_over_groups(score: Column, ideal: Column, ids: Ids, weight: Column) -> Scalar:
+    group_weight = _sum_by(ids, weight) / jnp.maximum(_sum_by(ids, jnp.ones_like(weight)), 1)
+    ratio = jnp.where(ideal > 0, score / jnp.where(ideal > 0, ideal, 1), 1)
+    return jnp.sum(group_weight * ratio) / jnp.sum(group_weight)
+
+
+def ndcg(
+    prediction: Column, y: Column, weight: Column, group: Ids | None = None, *, k: int | None = None
+) -> Scalar:
+    """Discounted cumulative gain of the top `k` rows, over the best that is possible."""
+    ids, n = _ids(prediction, y, weight, group), len(y)
+    y = y.astype(weight.dtype)
+    gains = gain(y, segment_max(y, ids, n + 1)[ids])
+    order = argsort(ids, -prediction)
+    sorted_ids, score, ranked = ids[order], prediction[order], gains[order]
+    ideal = gains[argsort(ids, -gains)]
+    worth = discount(jnp.arange(n) - run_first(run_starts(sorted_ids)), k or n)
+    tie = run_first(run_starts(sorted_ids, score))
+    shared = _sum_by(tie, ranked)[tie] / _sum_by(tie, jnp.ones_like(ranked))[tie]
+    return _mean_over_groups(
+        _sum_by(sorted_ids, shared * worth), _sum_by(sorted_ids, ideal * worth), ids, weight
+    )
+
+
+def mean_average_precision(
+    prediction: Column, y: Column, weight: Column, group: Ids | None = None, *, k: int | None = None
+) -> Scalar:
+    """The precision at each relevant row (y > 0) of the top `k`, over the most there could be."""
+    ids, n = _ids(prediction, y, weight, group), len(y)
+    order = argsort(ids, -prediction)
+    sorted_ids, score, hit = ids[order], prediction[order], y[order] > 0
+    top, tie_start = run_first(run_starts(sorted_ids)), run_starts(sorted_ids, score)
+    low, high = run_first(tie_start), run_last(tie_start) + 1
+    hits, row = jnp.pad(jnp.cumsum(hit), (1, 0)), jnp.arange(n)
+    tied, tied_hits = high - low, hits[high] - hits[low]
+    # If this place holds a hit, each earlier place of its tie holds one with this chance.
+    chance = (tied_hits - 1) / jnp.maximum(tied - 1, 1)
+    precision = (hits[low] - hits[top] + (row - low) * chance + 1) / (row - top + 1)
+    credit = jnp.where(row - top < (k or n), tied_hits / tied * precision, 0)
+    most = jnp.minimum(_sum_by(sorted_ids, hit.astype(weight.dtype)), k or n)
+    return _mean_over_groups(_sum_by(sorted_ids, credit), most, ids, weight)

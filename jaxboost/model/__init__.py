@@ -1,0 +1,1 @@
+"""A fitted model: prediction, explanation and its file."""

@@ -2,45 +2,67 @@
 
 import json
 import os
-from typing import Any
+from typing import Any, BinaryIO
 from zipfile import ZIP_STORED, ZipFile
 
 import jax
 import numpy as np
 
 from jaxboost.data.schema import Schema
-from jaxboost.data.wide import Wide
-from jaxboost.kernels.forest import Forest, Nodes
 from jaxboost.losses.links import LINKS, link_name
-from jaxboost.model.atomic import replacing
-from jaxboost.model.linear import Linear
-from jaxboost.model.spec import Spec, UnsavedLink
+from jaxboost.model.spec import Linear, Spec, UnsavedLink
 from jaxboost.model.validation import checked_trees, require, validate
-from jaxboost.native import read_only
-from jaxboost.pytrees import is_traced
+from jaxboost.runtime.arrays import is_traced, read_only
+from jaxboost.runtime.files import replacing
+from jaxboost.runtime.wide import Wide
+from jaxboost.tree.forest import Forest, Nodes
 
 FORMAT, VERSION = "jaxboost", 1
+# The file's names for the arrays of `Nodes`, and then for the rest of a `Forest`.
+_FOREST = (
+    *("left", "feature", "threshold", "missing_left", "level_set", "value", "gain", "cover"),
+    *("root", "size", "output", "level_sets"),
+)
+_PYTREES = "history", "loss_params", "settings"
 
 
-def write(
-    path: str | os.PathLike[str],
-    forest: Forest,
-    intercept: Any,
-    best_iteration: Any,
-    history: dict[str, dict[str, Any]],
-    loss_params: Any,
-    spec: Spec,
-    linear: Linear | None,
-    settings: dict[str, Any],
-    **_: Any,
-) -> None:
-    if is_traced((forest, linear)) or forest.root.ndim != 1:
+class _NewerFormatError(ValueError):
+    pass
+
+
+def save(path: str | os.PathLike[str], model: dict[str, Any]) -> None:
+    """`model` has the fields of a `Model`."""
+    if is_traced((model["forest"], model["linear"])) or model["forest"].root.ndim != 1:
         raise ValueError("Save one model at a time, outside jax.jit, jax.vmap and jax.grad.")
-    forest, extra = checked_trees(forest, spec), []
+    forest = checked_trees(model["forest"], model["spec"])
+    model = model | {"forest": forest, "best_iteration": int(model["best_iteration"])}
     try:  # or a file that cannot be loaded would replace one that can
-        validate(forest, intercept, int(best_iteration), history, spec, linear)
+        validate(**model)
     except ValueError as error:
         raise ValueError(f"This model cannot be saved: {error}.") from None
+    with replacing(path) as file:
+        write(file, model)
+
+
+def load(path: str | os.PathLike[str], link: Any) -> dict[str, Any]:
+    """The fields of a `Model`, validated."""
+    with open(path, "rb") as file:
+        try:
+            model = read(file, link)
+            validate(**model)
+        except _NewerFormatError as error:
+            raise ValueError(f"{os.fspath(path)!r}: {error}") from None
+        except Exception as error:  # a damaged archive can fail in any of a dozen ways
+            reason = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise ValueError(
+                f"{os.fspath(path)!r} is not a whole jaxboost model file: {reason}."
+            ) from error
+    return model
+
+
+def write(file: BinaryIO, model: dict[str, Any]) -> None:
+    """The arrays as they are, so a pickle can also hold padded trees or a batch of models."""
+    forest, spec, linear, extra = model["forest"], model["spec"], model["linear"], []
     metadata = {
         "format": FORMAT,
         "version": VERSION,
@@ -51,44 +73,56 @@ def write(
         "needs_margin": spec.needs_margin,
         "trees_per_round": spec.trees_per_round,
         "linear_rounds": None if linear is None else linear.n_rounds,
-        "best_iteration": int(best_iteration),
-        "history": _write_tree(history, extra),
-        "loss_params": _write_tree(loss_params, extra),
-        "settings": _write_tree(settings, extra),
+        "best_iteration": np.asarray(model["best_iteration"]).tolist(),
+        **{name: _write_tree(model[name], extra) for name in _PYTREES},
         "choices": dict(spec.choices),
     }
-    arrays = {**forest.nodes._asdict(), **forest._asdict(), "intercept": intercept}
+    arrays = dict(zip(_FOREST, (*forest.nodes, *forest[1:]), strict=True))
+    arrays["intercept"] = model["intercept"]
     arrays |= {f"array_{i}": array for i, array in enumerate(extra)}
     if linear is not None:
         arrays |= {"coef": linear.coef, "centre": linear.centre}
     arrays["metadata"] = np.frombuffer(json.dumps(metadata).encode(), np.uint8)
-    del arrays["nodes"]
-
-    with replacing(path) as file:
-        np.savez(file, allow_pickle=False, **{name: np.asarray(a) for name, a in arrays.items()})
+    np.savez(file, allow_pickle=False, **{name: np.asarray(a) for name, a in arrays.items()})
 
 
-def read(path: str | os.PathLike[str], link: Any) -> dict[str, Any]:
-    """The fields of a `Model`, validated."""
-    with open(path, "rb") as file:
-        try:
-            arrays = _read_arrays(file)
-            metadata = json.loads(arrays["metadata"].tobytes())
-            require(metadata["format"] == FORMAT, "it is of another format")
-            if metadata["version"] <= VERSION:
-                return _read_model(arrays, metadata, link)
-        except Exception as error:  # a damaged archive can fail in any of a dozen ways
-            reason = f"it has no {error}" if isinstance(error, KeyError) else error
-            raise ValueError(
-                f"{os.fspath(path)!r} is not a whole jaxboost model file: {reason}."
-            ) from error
-    raise ValueError(
-        f"{os.fspath(path)!r} has format version {metadata['version']}, and this jaxboost reads "
-        f"up to {VERSION}. Upgrade jaxboost."
+def read(file: BinaryIO, link: Any) -> dict[str, Any]:
+    """The inverse of `write`. The result has yet to be validated."""
+    arrays = _read_arrays(file)
+    metadata = json.loads(arrays["metadata"].tobytes())
+    require(metadata["format"] == FORMAT, "it is of another format")
+    if not metadata["version"] <= VERSION:
+        raise _NewerFormatError(
+            f"The model has format version {metadata['version']}, and this jaxboost reads up to "
+            f"{VERSION}. Upgrade jaxboost."
+        )
+    spec = Spec(
+        schema=Schema.from_json(metadata["schema"]),
+        link=_read_link(metadata["link"]) if link is None else link,
+        n_outputs=metadata["n_outputs"],
+        offset=tuple(map(float, metadata["offset"])),
+        needs_margin=bool(metadata["needs_margin"]),
+        trees_per_round=metadata["trees_per_round"],
+        choices=tuple((name, str(value)) for name, value in metadata["choices"].items()),
     )
+    require(arrays["threshold"].dtype == np.float64, "its array 'threshold' has the wrong type")
+    *nodes, root, size, output, sets = (arrays[name] for name in _FOREST)
+    nodes = Nodes(*nodes)._replace(threshold=Wide.of(arrays["threshold"]))
+    rounds, best = metadata["linear_rounds"], metadata["best_iteration"]
+    history, loss_params, settings = (_read_tree(metadata[name], arrays) for name in _PYTREES)
+    return {
+        "forest": Forest(nodes, root, size, output, sets),
+        "intercept": arrays["intercept"],
+        "best_iteration": np.array(best, np.int32) if isinstance(best, list) else best,
+        "history": history,
+        "loss_params": loss_params,
+        "spec": spec,
+        "linear": None if rounds is None else Linear(arrays["coef"], arrays["centre"], rounds),
+        "settings": dict(settings),
+    }
 
 
-def _read_arrays(file: Any) -> dict[str, np.ndarray]:
+def _read_arrays(file: BinaryIO) -> dict[str, np.ndarray]:
     """Arrays are views of the bytes that are there, so no declared size is ever allocated."""
     arrays = {}
     with ZipFile(file) as archive:
@@ -96,7 +130,7 @@ def _read_arrays(file: Any) -> dict[str, np.ndarray]:
         stored = [(e.compress_type, e.compress_size) == (ZIP_STORED, e.file_size) for e in entries]
         require(stored, "it is compressed")
         declared = sum(entry.file_size for entry in entries)
-        require(declared <= os.fstat(file.fileno()).st_size, "it overstates its size")
+        require(declared <= file.seek(0, os.SEEK_END), "it overstates its size")
         for entry in entries:
             name = entry.filename.removesuffix(".npy")
             with archive.open(entry) as member:
@@ -108,36 +142,6 @@ def _read_arrays(file: Any) -> dict[str, np.ndarray]:
                 )
             arrays[name] = read_only(array.astype(dtype.newbyteorder("="), order="C"))
     return arrays
-
-
-def _read_model(
-    arrays: dict[str, np.ndarray], metadata: dict[str, Any], link: Any
-) -> dict[str, Any]:
-    spec = Spec(
-        schema=Schema.from_json(metadata["schema"]),
-        link=_read_link(metadata["link"]) if link is None else link,
-        n_outputs=metadata["n_outputs"],
-        offset=tuple(map(float, metadata["offset"])),
-        needs_margin=bool(metadata["needs_margin"]),
-        trees_per_round=metadata["trees_per_round"],
-        choices=tuple((name, str(value)) for name, value in metadata["choices"].items()),
-    )
-    nodes = Nodes(*(arrays[name] for name in Nodes._fields))
-    forest = Forest(nodes, *(arrays[name] for name in Forest._fields[1:]))
-    history = _read_tree(metadata["history"], arrays)
-    rounds = metadata["linear_rounds"]
-    linear = None if rounds is None else Linear(arrays["coef"], arrays["centre"], rounds)
-    validate(forest, arrays["intercept"], metadata["best_iteration"], history, spec, linear)
-    return {
-        "forest": forest._replace(nodes=nodes._replace(threshold=Wide.of(nodes.threshold))),
-        "intercept": arrays["intercept"],
-        "best_iteration": metadata["best_iteration"],
-        "history": history,
-        "loss_params": _read_tree(metadata["loss_params"], arrays),
-        "settings": dict(_read_tree(metadata["settings"], arrays)),
-        "spec": spec,
-        "linear": linear,
-    }
 
 
 def _write_link(link: Any) -> dict[str, str] | None:

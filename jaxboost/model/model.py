@@ -1,8 +1,9 @@
 """A fitted model."""
 
+import io
 import os
 from contextlib import nullcontext
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,28 +12,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import register_dataclass
 
+from jaxboost.data.bins import as_matrix
 from jaxboost.data.dataset import Data, as_data
-from jaxboost.data.matrix import as_matrix
-from jaxboost.devices import find_device, stays_in_jax
-from jaxboost.kernels.forest import Forest
+from jaxboost.losses.links import link_name
 from jaxboost.model import files
-from jaxboost.model.host import HostTrees, add_up
-from jaxboost.model.importances import importances
-from jaxboost.model.linear import Linear
-from jaxboost.model.linking import apply_link, apply_link_on_host
-from jaxboost.model.running import beside, leaves_in_jax, scores_in_jax
-from jaxboost.model.shap import shap_values
-from jaxboost.model.spec import Spec, UnsavedLink, margin_rows
-from jaxboost.model.table import trees_table
+from jaxboost.model.explain import importances, shap_values, trees_table
+from jaxboost.model.predict import (
+    HostTrees,
+    add_up,
+    apply_link,
+    apply_link_on_host,
+    beside,
+    leaves_in_jax,
+    scores_in_jax,
+)
+from jaxboost.model.spec import Linear, Spec, UnsavedLink, margin_rows
 from jaxboost.model.validation import checked_trees
-from jaxboost.native import thread_count
-from jaxboost.placement import Placement, choose_placement
-from jaxboost.pytrees import as_real, is_traced, static
+from jaxboost.pickles import PicklesByPublicName
+from jaxboost.runtime.arrays import as_real, is_traced, static
+from jaxboost.runtime.devices import Placement, choose_placement, find_device, stays_in_jax
+from jaxboost.runtime.threads import thread_count
+from jaxboost.tree.forest import Forest
 
 
 @register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
-class Model:
+class Model(PicklesByPublicName):
     """Boosted trees, or a linear model: an immutable pytree, made by `fit` or `load`.
 
     Attributes:
@@ -181,7 +186,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file that holds no code. An earlier one stays intact if this fails."""
-        files.write(path, **vars(self))
+        files.save(path, vars(self))
 
     def require_trees(self, use: str) -> None:
         """Refuse a use that makes no sense for the linear booster."""
@@ -258,8 +263,25 @@ class Model:
         return HostTrees(self.forest)
 
     def __getstate__(self) -> dict[str, Any]:
-        """The fields alone, so that a copy is checked anew."""
-        return {entry.name: getattr(self, entry.name) for entry in fields(self)}
+        """The model's file, and what a file cannot hold."""
+        file, link = io.BytesIO(), self.spec.link
+        files.write(file, vars(self) | {"loss_params": None})
+        return {
+            "file": file.getvalue(),
+            "link": None if link_name(link) or isinstance(link, UnsavedLink) else link,
+            "loss_params": self.loss_params,
+            "n_jobs": self.spec.n_jobs,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "file" in state:  # version 0.1.0 pickled the fields themselves
+            stored = files.read(io.BytesIO(state["file"]), state["link"])
+            spec = replace(stored["spec"], n_jobs=state["n_jobs"])
+            state = stored | {"spec": spec, "loss_params": state["loss_params"]}
+        vars(self).update(state)
+
+    def __copy__(self) -> "Model":
+        return replace(self)
 
     def __repr__(self) -> str:
         spec = self.spec
@@ -278,7 +300,7 @@ class Model:
 
 def load(path: str | os.PathLike[str], link: Any = None) -> Model:
     """Read a file written by `Model.save`. Pass the link again unless it was a built-in one."""
-    return Model(**files.read(path, link))
+    return Model(**files.load(path, link))
 
 
 def _like(data: Data, result: Any, placement: Placement) -> Any:

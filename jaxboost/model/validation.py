@@ -5,12 +5,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxboost.config import MAX_FEATURES, MAX_OUTPUTS
 from jaxboost.data.schema import MAX_LEVELS, Schema
-from jaxboost.kernels.forest import Forest, compact
-from jaxboost.limits import MAX_FEATURES, MAX_OUTPUTS
 from jaxboost.losses.links import link_name
-from jaxboost.model.linear import Linear
-from jaxboost.model.spec import Spec
+from jaxboost.model.spec import Linear, Spec
+from jaxboost.tree.forest import Forest, compact
 
 _REAL = np.float32, np.float64
 _MOST_WORDS = MAX_LEVELS // 32 + 1
@@ -32,6 +31,7 @@ def validate(
     history: Any,
     spec: Spec,
     linear: Linear | None = None,
+    **_: Any,
 ) -> None:
     """All of a model that a file holds. `forest` is compact."""
     k, n_features = spec.n_outputs or 1, spec.schema.n_features

@@ -1,0 +1,1 @@
+"""One tree: sampling, growing and leaves. It asks any back end for the passes over rows."""

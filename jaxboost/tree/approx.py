@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxboost.data.bins import Bins
-from jaxboost.kernels.interface import Kernels
-from jaxboost.kernels.xla.lookup import bisect, owners
+from jaxboost.runtime.arrays import bisect, owners
+from jaxboost.tree.protocol import Kernels
 
 APPROX_FINE_BINS = 16_384  # each tree's quantiles are drawn from this many fixed ones
 

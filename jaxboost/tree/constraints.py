@@ -9,8 +9,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxboost.data.schema import Schema
-from jaxboost.kernels.gain import clip
-from jaxboost.tree.paths import child_places
+from jaxboost.runtime.arrays import clip
+from jaxboost.tree.structure import child_places
 
 
 class Constraints(NamedTuple):

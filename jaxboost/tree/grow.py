@@ -9,17 +9,19 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxboost.config import Params
 from jaxboost.data.bins import Bins
-from jaxboost.kernels.gain import leaf_value
-from jaxboost.kernels.interface import Kernels, Rules, Sizes, Splits, Window
 from jaxboost.tree.constraints import child_bounds
-from jaxboost.tree.paths import child_places
-from jaxboost.tree.pruning import prune
+from jaxboost.tree.gain import leaf_value
+from jaxboost.tree.protocol import Kernels, Sizes, SplitParams, Splits, Window
 from jaxboost.tree.sampling import sample_features
-from jaxboost.tree.shape import (
-    Shape,
+from jaxboost.tree.structure import (
+    TreeStructure,
+    ancestors,
+    child_places,
     leaf_wise,
     parts_only_missing,
     place_cuts,
+    sum_above,
+    sum_below,
     tree_sizes,
     widest_bounds,
 )
@@ -32,7 +34,7 @@ class Task(NamedTuple):
     g: Float[Array, "k n"]
     h: Float[Array, "k n"]
     sampled: Bool[Array, " n"]
-    rules: Rules
+    rules: SplitParams
     interactions: Bool[Array, "lists features"]
     params: Params
     key: Array
@@ -41,14 +43,14 @@ class Task(NamedTuple):
 class _Growth(NamedTuple):
     """Nodes are numbered as they are made. Those from `searched` on have no split yet."""
 
-    shape: Shape
+    shape: TreeStructure
     searched: Int[Array, ""]
     lists: Bool[Array, "nodes lists"]  # the interaction lists that hold the node's whole path
     above: Int[Array, " nodes"]  # the parent's feature
     work: Any
 
 
-def grow(kernels: Kernels, task: Task) -> tuple[Shape, Int[Array, " n"]]:
+def grow(kernels: Kernels, task: Task) -> tuple[TreeStructure, Int[Array, " n"]]:
     """The tree's structure and each row's leaf."""
     bins, params = task.bins, task.params
     sizes = tree_sizes(params, bins, len(task.g), kernels.count_shards())
@@ -110,7 +112,7 @@ def _root(kernels: Kernels, task: Task, sizes: Sizes) -> _Growth:
     )
     bounds = widest_bounds(task.params, room, k)
     direction = jnp.zeros((room, k), jnp.int8)
-    shape = Shape(jnp.int32(1), index, index, bounds, direction, splits, threshold=None)
+    shape = TreeStructure(jnp.int32(1), index, index, bounds, direction, splits, threshold=None)
     work = kernels.start(task.bins, task.g, task.h, task.sampled, sizes)
     return _Growth(shape, jnp.int32(0), jnp.ones((room, len(task.interactions)), bool), index, work)
 
@@ -144,7 +146,7 @@ def _allowed(
 
 
 def _children(
-    task: Task, shape: Shape, node: Int[Array, " w"], found: Splits, sizes: Sizes
+    task: Task, shape: TreeStructure, node: Int[Array, " w"], found: Splits, sizes: Sizes
 ) -> Int[Array, " w"]:
     """The new left child of each node that is to split, and zero for the others."""
     least = 0 if task.params.tree_method == "exact" else task.params.gamma
@@ -183,3 +185,21 @@ def _split(
         depth=inherit(shape.depth, shape.depth[node, None] + 1),
     )
     return growth._replace(shape=shape)
+
+
+def prune(
+    shape: TreeStructure, leaf: Int[Array, " n"], params: Params
+) -> tuple[TreeStructure, Int[Array, " n"]]:
+    """Keep the splits that reach `gamma` and all those above them, and renumber the nodes."""
+    left, node = shape.left, jnp.arange(len(shape.left), dtype=jnp.int32)
+    jumps = ancestors(left, params.max_depth)
+    strong = (left > 0) & (shape.splits.gain >= params.gamma)
+    kept = sum_below(jumps, strong.astype(jnp.int32)) > 0
+    alive = (node == 0) | (kept[jumps[0]] & (node < shape.size))
+
+    number, size = jnp.cumsum(alive, dtype=jnp.int32) - 1, alive.sum(dtype=jnp.int32)
+    home = sum_above(jumps, number * (alive & ~kept))  # each path has one of the new leaves
+    (survivors,) = jnp.nonzero(alive, size=len(left))
+    shape = shape._replace(size=size, left=jnp.where(kept, number[left], 0))
+    shape = jax.tree.map(lambda a: a[survivors] if a.ndim else a, shape)
+    return shape._replace(left=shape.left * (node < size)), home[leaf]

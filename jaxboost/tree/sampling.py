@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxboost.config import Params
-from jaxboost.kernels.gain import ratio
+from jaxboost.runtime.arrays import ratio
 
 _THRESHOLD_PASSES = 4
 _EVEN_SHARE = 0.1  # of the average gradient, added to each so that no weight becomes huge

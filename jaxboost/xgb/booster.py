@@ -12,17 +12,17 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from jaxboost.model.atomic import write_bytes
 from jaxboost.model.model import Model
-from jaxboost.xgb import dumps, evaluation, files, prediction, rounds
+from jaxboost.pickles import PicklesByPublicName
+from jaxboost.runtime.files import write_bytes
+from jaxboost.xgb import files, metrics, prediction, rounds
 from jaxboost.xgb import params as parameters
-from jaxboost.xgb.dmatrix import BorrowedMatrix, DMatrix, renamed, require_dmatrix
-from jaxboost.xgb.evaluation import Scores
+from jaxboost.xgb.dmatrix import BorrowedMatrix, DMatrix, Rows, renamed, require_dmatrix
+from jaxboost.xgb.metrics import Scores
 from jaxboost.xgb.objectives import read_objective
-from jaxboost.xgb.rows import Rows
 
 
-class Booster:
+class Booster(PicklesByPublicName):
     """Parameters, attributes and trees. `train` makes one, and `model` is its `jb.Model`."""
 
     def __init__(
@@ -112,15 +112,15 @@ class Booster:
 
     def scores(self, evals: dict[str, DMatrix]) -> Scores:
         """Each set's built-in metrics."""
-        score = partial(evaluation.score, self.model, self.params, self.objective)
+        score = partial(metrics.score_rows, self.model, self.params, self.objective)
         return {name: score(partial(self._scored, matrix)) for name, matrix in evals.items()}
 
     def custom_scores(self, matrix: DMatrix, feval: Any, output_margin: bool) -> dict[str, float]:
-        return evaluation.read_custom(feval(self.predict(matrix, output_margin), matrix))
+        return metrics.read_custom(feval(self.predict(matrix, output_margin), matrix))
 
     def maximizes(self, metric: str) -> bool:
         """Whether early stopping takes a larger value of this metric for a better one."""
-        return evaluation.is_maximized(metric, self.params)
+        return metrics.is_maximized(metric, self.params)
 
     def _scored(self, matrix: DMatrix, label: Callable[..., Rows] = rounds.labelled) -> Rows:
         """The rows with their labels, and the raw scores so far as their margin."""
@@ -269,11 +269,11 @@ class Booster:
 
     def trees_to_dataframe(self) -> Any:
         """A pandas table with a row for each node."""
-        return dumps.table(self.model)
+        return files.dump_table(self.model)
 
     def get_dump(self, *, with_stats: bool = False) -> list[str]:
         """Each tree as text."""
-        return dumps.texts(self.model, with_stats)
+        return files.dump_texts(self.model, with_stats)
 
     def dump_model(self, fout: str | os.PathLike[str], *, with_stats: bool = False) -> None:
         """Write `get_dump` to a file."""

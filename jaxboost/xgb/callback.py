@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jaxboost.pickles import PicklesByPublicName
+
 # evals_log[set][metric] lists the rounds' values: in `cv`, pairs of mean and standard deviation.
 EvalsLog = dict[str, dict[str, list[Any]]]
 
 
-class TrainingCallback:
+class TrainingCallback(PicklesByPublicName):
     """Subclass it. Training stops when an iteration's hook returns True."""
 
     EvalsLog = EvalsLog

@@ -1,4 +1,4 @@
-"""A booster as the bytes of XGBoost's JSON model."""
+"""A booster in XGBoost's layouts: its JSON model, its text dump and its table."""
 
 import json
 from dataclasses import replace
@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxboost.export.xgboost import dumps, from_json, to_json
 from jaxboost.model.model import Model
-from jaxboost.xgb.json_model import dumps, from_json, to_json
-from jaxboost.xgb.objectives import Objective, params_from_json, read_objective
+from jaxboost.xgb.objectives import XGBObjective, params_from_json, read_objective
 
 # A file holds no code, so a JAX objective is saved as the built-in one that predicts alike.
 _PREDICTS_ALIKE: dict[Any, str] = {
@@ -19,6 +19,8 @@ _PREDICTS_ALIKE: dict[Any, str] = {
     jnp.exp: "reg:gamma",
 }
 
+_COLUMNS = "Feature", "Split", "Yes", "No", "Missing", "Gain", "Cover", "Category"
+
 
 def document(model: Model, block: Any = None, attributes: Any = None) -> dict[str, Any]:
     schema = model.spec.schema
@@ -27,7 +29,9 @@ def document(model: Model, block: Any = None, attributes: Any = None) -> dict[st
     return to_json(model, block or read_objective({}).to_json(), attributes)
 
 
-def encode(model: Model, objective: Objective, attributes: dict[str, str], kind: str) -> bytearray:
+def encode(
+    model: Model, objective: XGBObjective, attributes: dict[str, str], kind: str
+) -> bytearray:
     if kind != "json":
         raise ValueError(f"jaxboost.xgb writes JSON, and not {kind!r}. Use a name ending in .json.")
     if objective.name is None:
@@ -60,3 +64,62 @@ def decode(content: bytes | bytearray) -> tuple[Model, dict[str, Any], dict[str,
         "num_parallel_tree": model.spec.trees_per_round * width // len(model.intercept),
     }
     return model, params, attributes
+
+
+def _trees(model: Model) -> list[list[dict[str, Any]]]:
+    """The nodes of each tree. `Yes` is the child of lower values, or of the listed levels."""
+    if model.forest.nodes.value.shape[1] > 1:
+        raise ValueError("XGBoost's dumps have no vector leaves. Use booster.model.trees_table().")
+    names, block = model.feature_names, document(model)["learner"]["gradient_booster"]["model"]
+
+    def describe(tree: dict[str, Any], i: int) -> dict[str, Any]:
+        left, right = tree["left_children"][i], tree["right_children"][i]
+        node = dict.fromkeys(_COLUMNS)
+        node |= {"Feature": "Leaf", "Gain": tree["split_conditions"][i]}
+        node |= {"Cover": tree["sum_hessian"][i]}
+        if left < 0:
+            return node
+        node |= {"Feature": names[tree["split_indices"][i]], "Gain": tree["loss_changes"][i]}
+        node |= {"Missing": left if tree["default_left"][i] else right}
+        if not tree["split_type"][i]:
+            split = tree["split_conditions"][i] or 0.0  # never -0.0
+            return node | {"Split": split, "Yes": left, "No": right}
+        at = tree["categories_nodes"].index(i)
+        start, size = tree["categories_segments"][at], tree["categories_sizes"][at]
+        codes = tree["categories"][start : start + size]
+        return node | {"Category": list(map(str, codes)), "Yes": right, "No": left}
+
+    return [[describe(t, i) for i in range(len(t["left_children"]))] for t in block["trees"]]
+
+
+def dump_table(model: Model) -> Any:
+    import pandas  # optional
+
+    rows = []
+    for number, nodes in enumerate(_trees(model)):
+        target = int(model.forest.output[number])
+        for i, node in enumerate(nodes):
+            ids = {key: f"{number}-{node[key]}" for key in ("Yes", "No", "Missing") if node[key]}
+            place = {"Tree": number, "Target": target, "Node": i, "ID": f"{number}-{i}"}
+            rows.append(place | node | ids)
+    return pandas.DataFrame(rows)
+
+
+def dump_texts(model: Model, with_stats: bool) -> list[str]:
+    def text(nodes: list[dict[str, Any]]) -> str:
+        lines, stack = [], [(0, 0)]
+        while stack:
+            i, depth = stack.pop()
+            node = nodes[i]
+            line, stats = f"leaf={node['Gain']:.9g}", f",cover={node['Cover']:.9g}"
+            if node["Yes"]:
+                codes = node["Category"]
+                test = f"<{node['Split']:.9g}" if codes is None else f":{{{','.join(codes)}}}"
+                name = json.dumps(node["Feature"], ensure_ascii=False)[1:-1]  # as XGBoost escapes
+                line = "[{0}{1}] yes={Yes},no={No},missing={Missing}".format(name, test, **node)
+                stats = f",gain={node['Gain']:.9g}{stats}"
+                stack += [(child, depth + 1) for child in sorted((node["Yes"], node["No"]))[::-1]]
+            lines.append("\t" * depth + f"{i}:{line}{stats * with_stats}\n")
+        return "".join(lines)
+
+    return list(map(text, _trees(model)))

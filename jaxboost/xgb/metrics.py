@@ -11,17 +11,26 @@ from jax.scipy.special import gammaln
 from jaxtyping import Array, Float
 
 from jaxboost import losses
-from jaxboost.kernels.sorting import argsort
-from jaxboost.metrics import Metric, as_metric, ordering, pointwise, ranking, runs
-from jaxboost.xgb.derivatives import risk_sets
-from jaxboost.xgb.objectives import DEFAULT_TOP, Objective
+from jaxboost.boosting.evaluation import Scorer, make_scorer
+from jaxboost.metrics import Metric, as_metric, ordering, pointwise
+from jaxboost.metrics.ordering import mean_average_precision, ndcg, run_first, run_last, run_starts
+from jaxboost.model.model import Model
+from jaxboost.runtime.arrays import as_real, pad_rows
+from jaxboost.runtime.sorting import argsort
+from jaxboost.xgb.dmatrix import Rows
+from jaxboost.xgb.objectives import DEFAULT_TOP, XGBObjective, risk_sets
 
-Rows = Float[Array, "n *k"]
+Values = Float[Array, "n *k"]
 Column = Float[Array, " n"]
 Scalar = Float[Array, ""]
 
+Scores = dict[str, dict[str, float]]
 
-def read_metrics(params: dict[str, Any], objective: Objective) -> list[Metric]:
+_MAXIMIZED = ("auc", "pre", "map", "ndcg")
+_values = jax.jit(Scorer.values)
+
+
+def read_metrics(params: dict[str, Any], objective: XGBObjective) -> list[Metric]:
     """Empty for a JAX objective that names none, whose own value is then reported."""
     names = params.get("eval_metric") or [objective.metric]
     if params.get("disable_default_eval_metric") and not params.get("eval_metric"):
@@ -69,8 +78,8 @@ def _named(name: str, slope: float, levels: tuple[float, ...], exp_gain: bool) -
     return Metric(fn, name=name, ignores_zero_weight=name != "cox-nloglik")
 
 
-def _mean_of(term: Callable[[Rows, Rows], Rows]) -> Callable[..., Scalar]:
-    def fn(prediction: Rows, y: Rows, weight: Column) -> Scalar:
+def _mean_of(term: Callable[[Values, Values], Values]) -> Callable[..., Scalar]:
+    def fn(prediction: Values, y: Values, weight: Column) -> Scalar:
         terms = term(prediction, y).reshape(len(weight), -1).mean(axis=1)
         return jnp.sum(weight * terms, where=weight > 0) / weight.sum()
 
@@ -81,7 +90,7 @@ def _error(threshold: float) -> Callable[..., Scalar]:
     return lambda prediction, y, weight: pointwise.error(1.0 * (prediction > threshold), y, weight)
 
 
-def _gamma_deviance(p: Rows, y: Rows) -> Rows:
+def _gamma_deviance(p: Values, y: Values) -> Values:
     return 2 * (jnp.log(p / y) + y / p - 1)
 
 
@@ -92,7 +101,7 @@ def _tweedie(power: float) -> Callable[..., Scalar]:
 
 
 def _pinball(levels: tuple[float, ...]) -> Callable[..., Scalar]:
-    def term(prediction: Rows, y: Column) -> Rows:
+    def term(prediction: Values, y: Column) -> Values:
         if not levels:
             raise ValueError("The metric 'quantile' needs quantile_alpha.")
         residual = y[:, None] - prediction.reshape(len(y), -1)
@@ -110,7 +119,7 @@ def _cox(prediction: Column, y: Column) -> Scalar:
 def _over_classes(binary: Callable[..., Scalar]) -> Callable[..., Scalar]:
     """NaN without both labels. Classes count by their weight, and label columns evenly."""
 
-    def fn(prediction: Rows, y: Rows, weight: Column, group: Any = None) -> Scalar:
+    def fn(prediction: Values, y: Values, weight: Column, group: Any = None) -> Scalar:
         if group is not None:
             raise ValueError("jaxboost.xgb has no auc or aucpr within groups. Use ndcg or map.")
         by_class = prediction.ndim > y.ndim
@@ -127,8 +136,8 @@ def _interpolated_precision(score: Column, y: Column, weight: Column) -> Scalar:
     """The area under precision and recall, with false hits linear in hits across each tie."""
     order = argsort(-score)
     hit, seen = (jnp.pad(jnp.cumsum(w[order]), (1, 0)) for w in (weight * y, weight))
-    tie_start = runs.starts(score[order])
-    before, after = runs.first(tie_start), runs.last(tie_start) + 1
+    tie_start = run_starts(score[order])
+    before, after = run_first(tie_start), run_last(tie_start) + 1
     hits, rows = hit[after] - hit[before], seen[after] - seen[before]
     precision = hits / rows
     bend = (hit[before] - precision * seen[before]) * jnp.log1p(rows / seen[before])
@@ -137,11 +146,12 @@ def _interpolated_precision(score: Column, y: Column, weight: Column) -> Scalar:
 
 
 _auc = _over_classes(ordering.auc)
+
 _aucpr = _over_classes(_interpolated_precision)
 
 
 def _by_group(base: str, k: int, exp_gain: bool, minus: bool) -> Callable[..., Scalar]:
-    score = ranking.ndcg if base == "ndcg" else ranking.mean_average_precision
+    score = ndcg if base == "ndcg" else mean_average_precision
 
     def fn(prediction: Column, y: Column, weight: Column, group: Any = None) -> Scalar:
         place = argsort(argsort(-prediction))  # ties keep the order of the input
@@ -155,3 +165,38 @@ def _by_group(base: str, k: int, exp_gain: bool, minus: bool) -> Callable[..., S
         return value
 
     return fn
+
+
+def name_columns(
+    params: dict[str, Any], objective: XGBObjective, metrics: list[Metric]
+) -> dict[str, int]:
+    """Where each reported name is in `Scorer.values`. A JAX loss stands in for absent metrics."""
+    if not metrics and objective.name is None and not params.get("disable_default_eval_metric"):
+        return {"loss": 0}
+    return {metric.label: i for i, metric in enumerate(metrics, 1)}
+
+
+def score_rows(
+    model: Model, params: dict[str, Any], objective: XGBObjective, get_rows: Callable[[], Rows]
+) -> dict[str, float]:
+    """The built-in metrics of rows whose margin is their raw score. With none, no row is read."""
+    metrics = read_metrics(params, objective)
+    if not (columns := name_columns(params, objective, metrics)):
+        return {}
+    rows = get_rows()
+    raw = pad_rows(as_real(rows.base_margin).reshape(len(rows), -1), rows.padded_rows)
+    scorer = make_scorer(objective.loss, metrics, rows, model.spec.n_outputs, None)
+    values = _values(scorer, raw.T).tolist()
+    return {name: values[i] for name, i in columns.items()}
+
+
+def read_custom(result: Any) -> dict[str, float]:
+    pairs = result if isinstance(result, list) else [result]
+    if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
+        raise TypeError(f"custom_metric must return (name, value), not {result!r}.")
+    return {name: float(value) for name, value in pairs}
+
+
+def is_maximized(name: str, params: dict[str, Any]) -> bool:
+    own = {m.label: m.maximize for m in params.get("eval_metric", ()) if isinstance(m, Metric)}
+    return own.get(name, name != "mape" and name.startswith(_MAXIMIZED))

@@ -1,4 +1,4 @@
-"""XGBoost's objectives: their losses, altered curvatures, starting scores and settings."""
+"""Objectives that XGBoost defines by a gradient and a Hessian, which no function has both of."""
 
 import difflib
 from collections.abc import Callable
@@ -8,19 +8,87 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
 from scipy import special
 
 from jaxboost import losses
 from jaxboost.losses import Loss, checks
-from jaxboost.xgb import derivatives
+from jaxboost.losses.numerics import log_running_sum
+from jaxboost.metrics.ordering import discount, gain, run_last, run_starts
+
+Column = Float[Array, " n"]
+Scalar = Float[Array, ""]
 
 _LINK_INVERSES: dict[Any, Any] = {None: np.asarray, jax.nn.sigmoid: special.logit, jnp.exp: np.log}
 DEFAULT_TOP = 32  # the rows of a group that ranking looks at, even in a metric with no @k
 _NO_PAIR_LIMIT = 2**32 - 1  # how XGBoost's files say "the default"
 
 
+def parabola(step: Array, y: Any, grad: Array, hess: Array) -> Scalar:
+    """The loss that has these derivatives where `step` is zero."""
+    return jnp.sum(step * (grad + hess * step / 2))
+
+
+def risk_sets(score: Column, y: Column) -> tuple[Array, Column]:
+    """The rows from the latest time back, and the log of the total risk at each one's time."""
+    order = jnp.argsort(-jnp.abs(y))
+    tie_start = run_starts(jnp.abs(y)[order])
+    first = jnp.arange(len(y)) == 0
+    return order, log_running_sum(score[order], first)[run_last(tie_start)]
+
+
+def _cox_loss(pred: Column, y: Column, weight: Column) -> Scalar:
+    """A negative time is censored. Weights scale a row's derivatives, and not its risk."""
+    score = lax.stop_gradient(pred)
+    # Reversed twice, so that time ascends and tied rows stay in the order of the input.
+    order, log_risk = risk_sets(score[::-1], y[::-1])
+    order, log_risk = (len(y) - 1 - order)[::-1], log_risk[::-1]
+    event, first = y[order] > 0, jnp.arange(len(y)) == 0
+
+    def share(power: int) -> Column:
+        events_so_far = log_running_sum(jnp.where(event, -power * log_risk, -1e30), first)
+        return jnp.zeros_like(score).at[order].set(jnp.exp(power * score[order] + events_so_far))
+
+    grad, hess = share(1) - (y > 0), share(1) - share(2)
+    return parabola(pred - score, y, weight * grad, weight * hess)
+
+
+_COX = Loss(_cox_loss, link=jnp.exp, scope="all")
+
+
+def lambdamart(
+    ndcg: bool, top: int, exp_gain: bool, by_total: bool, by_gap: bool, check: Any
+) -> Loss:
+    """Pairs each of a group's `top` rows with all below it, weighted by changes in NDCG or not."""
+
+    def fn(pred: Column, y: Column, mask: Bool[Array, " n"], weight: Column) -> Scalar:
+        n, k = len(pred), min(len(pred), top)
+        order = jnp.argsort(jnp.where(mask, -lax.stop_gradient(pred), jnp.inf))
+        score, y, mask, place = lax.stop_gradient(pred)[order], y[order], mask[order], jnp.arange(n)
+        sign, gap = jnp.sign(y[:k, None] - y), score[:k, None] - score
+        size = jnp.abs(sign) * ((place[:k, None] < place) & mask)
+        if ndcg:
+            gains = jnp.where(mask, gain(y, y.max()) if exp_gain else y, 0)
+            worth = discount(place, n).astype(score.dtype)
+            ideal = jnp.sum(lax.top_k(gains, k)[0] * worth[:k])
+            swap = jnp.abs(gains[:k, None] - gains) * (worth[:k, None] - worth)
+            size *= swap / jnp.where(ideal > 0, ideal, 1)
+        if by_gap:
+            size /= jnp.where(jnp.all(gap[0] == 0, where=mask), 1, jnp.abs(gap) + 0.01)
+        wrong = jax.nn.sigmoid(-sign * gap)
+        pull, bend = size * wrong, 2 * size * wrong * (1 - wrong)
+        grad = (sign * pull).sum(axis=0).at[:k].add(-(sign * pull).sum(axis=1))
+        hess = bend.sum(axis=0).at[:k].add(bend.sum(axis=1))
+        total = 2 * pull.sum() + 1e-30
+        scale = weight[0] * (jnp.log1p(total) / (total * jnp.log(2)) if by_total else 1)
+        return parabola(pred[order] - score, y, scale * grad, scale * hess)
+
+    return Loss(fn, scope="group", check=check)
+
+
 @dataclass(frozen=True)
-class Objective:
+class XGBObjective:
     """What an objective's name and settings mean.
 
     Attributes:
@@ -71,11 +139,11 @@ def params_from_json(block: dict[str, Any]) -> dict[str, Any]:
     return {"objective": block["name"]} | settings
 
 
-def read_objective(params: dict[str, Any]) -> Objective:
+def read_objective(params: dict[str, Any]) -> XGBObjective:
     default = "multi:softmax" if params.get("num_class", 0) > 1 else "reg:squarederror"
     name = params.get("objective", default)
     if not isinstance(name, str):
-        return Objective(None, losses.as_loss(name), None, "search")
+        return XGBObjective(None, losses.as_loss(name), None, "search")
     name = "reg:squarederror" if name == "reg:linear" else name
     if name not in _BUILDERS:
         nearest = difflib.get_close_matches(name, _BUILDERS, 1, 0)[0]
@@ -98,42 +166,42 @@ def _mean(loss: Loss) -> Callable[..., Any]:
     return start
 
 
-def _plain(loss: Loss, metric: str) -> Callable[..., Objective]:
-    def build(name: str, params: dict[str, Any]) -> Objective:
+def _plain(loss: Loss, metric: str) -> Callable[..., XGBObjective]:
+    def build(name: str, params: dict[str, Any]) -> XGBObjective:
         settings = {"scale_pos_weight": params.get("scale_pos_weight", 1)}
         checks.between("scale_pos_weight", settings["scale_pos_weight"], 0, or_low=True)
         start = _mean(loss) if settings["scale_pos_weight"] == 1 else "newton"
-        return Objective(name, loss, metric, start, "reg_loss_param", settings)
+        return XGBObjective(name, loss, metric, start, "reg_loss_param", settings)
 
     return build
 
 
-def _poisson(name: str, params: dict[str, Any]) -> Objective:
+def _poisson(name: str, params: dict[str, Any]) -> XGBObjective:
     settings = {"max_delta_step": params.get("max_delta_step", 0.7)}
     factor = np.exp(settings["max_delta_step"]).item()
     loss = replace(losses.poisson, curvature=lambda pred, y: factor * losses.poisson(pred, y))
     section = "poisson_regression_param"
-    return Objective(name, loss, "poisson-nloglik", _mean(loss), section, settings)
+    return XGBObjective(name, loss, "poisson-nloglik", _mean(loss), section, settings)
 
 
-def _tweedie(name: str, params: dict[str, Any]) -> Objective:
+def _tweedie(name: str, params: dict[str, Any]) -> XGBObjective:
     power = params.get("tweedie_variance_power", 1.5)
     loss = losses.poisson if power == 1 else losses.tweedie(power)
     section, settings = "tweedie_regression_param", {"tweedie_variance_power": power}
-    return Objective(name, loss, f"tweedie-nloglik@{power:g}", _mean(loss), section, settings)
+    return XGBObjective(name, loss, f"tweedie-nloglik@{power:g}", _mean(loss), section, settings)
 
 
-def _pseudo_huber(name: str, params: dict[str, Any]) -> Objective:
+def _pseudo_huber(name: str, params: dict[str, Any]) -> XGBObjective:
     settings = {"huber_slope": params.get("huber_slope", 1)}
     loss = losses.pseudo_huber(settings["huber_slope"])
-    return Objective(name, loss, "mphe", "newton", "pseudo_huber_param", settings)
+    return XGBObjective(name, loss, "mphe", "newton", "pseudo_huber_param", settings)
 
 
-def _absolute(name: str, params: dict[str, Any]) -> Objective:
-    return Objective(name, losses.absolute, "mae", "search", kinked=True)
+def _absolute(name: str, params: dict[str, Any]) -> XGBObjective:
+    return XGBObjective(name, losses.absolute, "mae", "search", kinked=True)
 
 
-def _quantile(name: str, params: dict[str, Any]) -> Objective:
+def _quantile(name: str, params: dict[str, Any]) -> XGBObjective:
     if "quantile_alpha" not in params:
         raise ValueError(f"{name} needs quantile_alpha, such as 0.9 or [0.1, 0.9].")
     levels = np.ravel(params["quantile_alpha"]).tolist()
@@ -144,10 +212,10 @@ def _quantile(name: str, params: dict[str, Any]) -> Objective:
 
     loss = Loss(fn, len(levels) if len(levels) > 1 else None, check=checks.finite_column)
     section, settings = "quantile_loss_param", {"quantile_alpha": levels}
-    return Objective(name, loss, "quantile", "search", section, settings, kinked=True)
+    return XGBObjective(name, loss, "quantile", "search", section, settings, kinked=True)
 
 
-def _softmax(name: str, params: dict[str, Any]) -> Objective:
+def _softmax(name: str, params: dict[str, Any]) -> XGBObjective:
     k = int(params.get("num_class", 0))
     if k < 2:
         raise ValueError(f"{name} needs num_class, the number of classes, which is at least 2.")
@@ -163,10 +231,10 @@ def _softmax(name: str, params: dict[str, Any]) -> Objective:
 
     doubled = lambda pred, y: 2 * losses.softmax(pred, y)  # noqa: E731
     loss = replace(losses.softmax, n_outputs=k, check=check, curvature=doubled)
-    return Objective(name, loss, "mlogloss", start, "softmax_multiclass_param", {"num_class": k})
+    return XGBObjective(name, loss, "mlogloss", start, "softmax_multiclass_param", {"num_class": k})
 
 
-def _rank(name: str, params: dict[str, Any]) -> Objective:
+def _rank(name: str, params: dict[str, Any]) -> XGBObjective:
     defaults = {
         "lambdarank_num_pair_per_sample": _NO_PAIR_LIMIT,
         "ndcg_exp_gain": True,
@@ -178,17 +246,17 @@ def _rank(name: str, params: dict[str, Any]) -> Objective:
     checks.between("lambdarank_num_pair_per_sample", top, 0)
     top = DEFAULT_TOP if top == _NO_PAIR_LIMIT else top
     flags = bool(exp_gain), bool(by_total), bool(by_gap)
-    loss = derivatives.lambdamart(name == "rank:ndcg", top, *flags, check=losses.pairwise.check)
+    loss = lambdamart(name == "rank:ndcg", top, *flags, check=losses.pairwise.check)
     saved = settings | {"lambdarank_pair_method": "topk"}
-    return Objective(name, loss, f"ndcg@{top}", lambda *_: 0, "lambdarank_param", saved)
+    return XGBObjective(name, loss, f"ndcg@{top}", lambda *_: 0, "lambdarank_param", saved)
 
 
-def _cox(name: str, params: dict[str, Any]) -> Objective:
-    loss = replace(derivatives.cox, check=checks.finite_column)
-    return Objective(name, loss, "cox-nloglik", "newton")
+def _cox(name: str, params: dict[str, Any]) -> XGBObjective:
+    loss = replace(_COX, check=checks.finite_column)
+    return XGBObjective(name, loss, "cox-nloglik", "newton")
 
 
-_BUILDERS: dict[str, Callable[..., Objective]] = {
+_BUILDERS: dict[str, Callable[..., XGBObjective]] = {
     "reg:squarederror": _plain(losses.squared, "rmse"),
     "reg:logistic": _plain(losses.multilabel, "rmse"),
     "reg:absoluteerror": _absolute,

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxboost.devices import find_device
+from jaxboost.runtime.devices import find_device
 
 ALIASES = {
     "eta": "learning_rate",

@@ -7,13 +7,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from jaxtyping import Float
 
-from jaxboost.kernels.forest import Forest, compact
-from jaxboost.model.linking import apply_link_on_host
 from jaxboost.model.model import Model
+from jaxboost.model.predict import apply_link_on_host
 from jaxboost.model.spec import margin_rows
-from jaxboost.xgb.dmatrix import DMatrix
-from jaxboost.xgb.objectives import Objective
-from jaxboost.xgb.rows import Rows
+from jaxboost.tree.forest import Forest, compact
+from jaxboost.xgb.dmatrix import DMatrix, Rows
+from jaxboost.xgb.objectives import XGBObjective
 
 Raw = Float[np.ndarray, "n ..."]
 
@@ -53,7 +52,7 @@ def _lift(model: Model, matrix: DMatrix) -> Float[np.ndarray, "n k"]:
     return np.asarray(margin_rows(matrix.base_margin, len(intercept))).T - intercept
 
 
-def transform(model: Model, objective: Objective, raw: Raw) -> np.ndarray:
+def transform(model: Model, objective: XGBObjective, raw: Raw) -> np.ndarray:
     if objective.name == "multi:softmax":
         return raw.argmax(axis=1)
     return apply_link_on_host(model.spec.link, raw, {}, None, model.spec.n_jobs)

@@ -1,40 +1,44 @@
 """Asking the core for trees: the start, a run of rounds, or one round on given derivatives."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxboost.boosting.fit import record_rounds
-from jaxboost.boosting.record import Record
-from jaxboost.boosting.setup import count_outputs, set_up
+from jaxboost.boosting.init import count_outputs, set_up
+from jaxboost.boosting.state import Problem
+from jaxboost.boosting.training import Record
 from jaxboost.config import read_params
-from jaxboost.kernels.forest import concatenate
+from jaxboost.data.bins import Bins
 from jaxboost.losses import Loss
 from jaxboost.losses.checks import count_columns
-from jaxboost.model.linear import no_trees
 from jaxboost.model.model import Model
 from jaxboost.model.spec import Spec
-from jaxboost.pytrees import as_real, real_dtype
-from jaxboost.steps.binding import bind
-from jaxboost.steps.curvature import derivatives
-from jaxboost.xgb.derivatives import parabola
-from jaxboost.xgb.dmatrix import DMatrix
-from jaxboost.xgb.evaluation import Scores, name_columns
-from jaxboost.xgb.metrics import read_metrics
-from jaxboost.xgb.objectives import Objective
+from jaxboost.objective.bind import bind
+from jaxboost.objective.derivatives import differentiate
+from jaxboost.runtime.arrays import as_real, read_only, real_dtype
+from jaxboost.runtime.numba_jit import U, entry
+from jaxboost.runtime.threads import in_threads, thread_count
+from jaxboost.runtime.wide import Wide
+from jaxboost.tree.forest import concatenate, no_trees
+from jaxboost.tree.protocol import Splits
+from jaxboost.tree.structure import parts_only_missing
+from jaxboost.xgb.dmatrix import DMatrix, Rows
+from jaxboost.xgb.metrics import Scores, name_columns, read_metrics
+from jaxboost.xgb.objectives import XGBObjective, parabola
 from jaxboost.xgb.params import for_fit
 from jaxboost.xgb.prediction import with_forest
-from jaxboost.xgb.rows import Rows
-from jaxboost.xgb.thresholds import with_xgboost_thresholds
+
+_BATCH_CELLS = 1 << 20
 
 
-def labelled(matrix: DMatrix, rows: Rows, objective: Objective, **parts: Any) -> Rows:
+def labelled(matrix: DMatrix, rows: Rows, objective: XGBObjective, **parts: Any) -> Rows:
     if matrix.label is None:
         raise ValueError("This DMatrix has no labels. Pass label= to it.")
     group = matrix.row_group()
@@ -43,7 +47,7 @@ def labelled(matrix: DMatrix, rows: Rows, objective: Objective, **parts: Any) ->
     return rows.with_parts(y=matrix.label, weight=matrix.row_weight(), group=group, **parts)
 
 
-def training_rows(matrix: DMatrix, rows: Rows, objective: Objective, **parts: Any) -> Rows:
+def training_rows(matrix: DMatrix, rows: Rows, objective: XGBObjective, **parts: Any) -> Rows:
     rows = labelled(matrix, rows, objective, **parts)
     factor = objective.settings.get("scale_pos_weight", 1)
     if factor != 1:
@@ -58,7 +62,7 @@ def training_rows(matrix: DMatrix, rows: Rows, objective: Objective, **parts: An
 
 
 def empty_model(
-    params: dict[str, Any], objective: Objective, dtrain: DMatrix, estimate: bool
+    params: dict[str, Any], objective: XGBObjective, dtrain: DMatrix, estimate: bool
 ) -> Model:
     """No trees yet. Without `estimate`, as for a callback, the default `base_score` is 0.5."""
     rows = dtrain.rows(dtrain.schema)
@@ -84,7 +88,7 @@ def empty_model(
     return Model(no_trees(width, real_dtype()), intercept, -1, {}, None, spec)
 
 
-def _estimate_start(objective: Objective, rows: Rows, n_outputs: int | None) -> Any:
+def _estimate_start(objective: XGBObjective, rows: Rows, n_outputs: int | None) -> Any:
     if objective.start == "search":
         setup = set_up(objective.loss, rows, {}, read_params({}))
         return np.asarray(setup.intercept) + setup.spec.offset
@@ -96,14 +100,14 @@ def _estimate_start(objective: Objective, rows: Rows, n_outputs: int | None) -> 
 
 @jax.jit
 def _newton_step(bound: Any, scores: Any) -> Any:
-    g, h = derivatives(bound, scores, exact=True)
+    g, h = differentiate(bound, scores, exact=True)
     return -g.sum(axis=1) / jnp.maximum(h.sum(axis=1), 1e-6)
 
 
 def grow(
     model: Model,
     params: dict[str, Any],
-    objective: Objective,
+    objective: XGBObjective,
     rows: Rows,
     evals: dict[str, Rows],
     rates: Float[np.ndarray, " rounds"],
@@ -190,3 +194,83 @@ def _start(
 
 def _extended(model: Model, record: Record, count: int) -> Model:
     return with_forest(model, concatenate([model.forest, record.model(count).forest]))
+
+
+def with_xgboost_thresholds(problem: Problem, rows: Rows, n_jobs: int | None) -> Problem:
+    method, bins = problem.params.tree_method, problem.bins
+    if method == "exact":  # midpoints in both
+        return problem
+    key = method, problem.params.max_bin
+    if key not in rows.upper_edges:
+        edges = _upper_edges(rows.X, bins, thread_count(n_jobs))
+        rows.upper_edges[key] = jax.device_put(edges)
+    layout = bins.layout._replace(edges=rows.upper_edges[key])
+    kernels: Any = _FirstCut(problem.kernels)
+    return replace(problem, bins=replace(bins, layout=layout), kernels=kernels)
+
+
+def _upper_edges(X: Any, bins: Bins, threads: int) -> Wide:
+    """Each edge moved up to just below the least value of the next bin."""
+    layout, cells = jax.device_get((bins.layout, bins.cells._replace(by_feature=bins.by_feature)))
+    edges = np.array(layout.edges)
+
+    def least_in(start: int, stop: int) -> Float[np.ndarray, " bins"]:
+        least = np.full(len(edges), np.inf, np.float32)
+        if bins.sparse:
+            stored = slice(X.indptr[start], X.indptr[stop])
+            np.fmin.at(least, cells.entries[stored], X.data[stored])
+        else:
+            arrays = map(read_only, (X, cells.by_feature, layout.start))
+            _lower_to_values(*arrays, start, stop, least)
+        return least
+
+    batch = max(_BATCH_CELLS // X.shape[1], -(-X.shape[0] // threads))
+    above = np.min(in_threads(least_in, X.shape[0], batch, threads), axis=0)[1:].astype(np.float64)
+    feature = np.repeat(np.arange(bins.n_features), np.diff(layout.start))
+    n_cuts = np.where(layout.categorical, 0, layout.n_values - 1)
+    cuts = np.flatnonzero(np.arange(len(feature)) < (layout.start[:-1] + n_cuts)[feature])
+    # Just below zero is a subnormal number, which XLA would take for zero.
+    edges[cuts] = np.where(above == 0, -np.finfo(float).tiny, np.nextafter(above, -np.inf))[cuts]
+    return Wide.of(edges)
+
+
+@entry
+def _lower_to_values(
+    X: Float[np.ndarray, "n f"],
+    by_feature: Int[np.ndarray, "f n"],
+    first_bin: Int[np.ndarray, " f+1"],
+    start: int,
+    stop: int,
+    least: Float[np.ndarray, " bins"],
+) -> None:
+    """Lower each bin's entry to the values of these rows, in blocks that stay in the cache."""
+    for first in range(start, stop, 128):
+        for j in range(X.shape[1]):
+            own = least[first_bin[j] :]
+            for i in range(first, min(first + 128, stop)):
+                cell, value = by_feature[U(j), U(i)], X[U(i), U(j)]
+                if value < own[cell]:
+                    own[cell] = value
+
+
+@dataclass(frozen=True)
+class _FirstCut:
+    """Kernels that settle on the first of equal cuts that XGBoost's scan meets.
+
+    It scans upwards with missing values on the right, and downwards with them on the left.
+    """
+
+    inner: Any
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.inner, name)
+
+    def search(self, bins: Bins, *arguments: Any) -> tuple[Any, Splits]:
+        work, found = self.inner.search(bins, *arguments)
+        layout, feature = bins.layout, found.feature
+        kept = layout.categorical[feature] | parts_only_missing(found, layout)
+        has_missing = jnp.diff(layout.start)[feature] > layout.n_values[feature]
+        missing_left = found.missing_left & (has_missing | kept)
+        cut = jnp.where(missing_left & ~kept, found.after - 1, found.cut)
+        after = jnp.where(kept, found.after, cut + 1)
+        return work, found._replace(cut=cut, after=after, missing_left=missing_left)

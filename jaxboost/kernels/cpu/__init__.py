@@ -8,22 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxboost.data.bins import Bins, Cells, Layout
-from jaxboost.data.matrix import Matrix, count_rows
-from jaxboost.kernels.cpu import (
-    binning,
-    histograms,
-    pool,
-    routing,
-    search,
-    sums,
-    traversal,
-    workspace,
-)
-from jaxboost.kernels.cpu.bridge import empty, run
-from jaxboost.kernels.cpu.columns import Columns, for_histograms, index_columns
-from jaxboost.kernels.forest import Forest
-from jaxboost.kernels.interface import Rules, Sizes, Splits, Window
+from jaxboost.data.bins import Bins, Cells, Layout, Matrix, count_rows
+from jaxboost.kernels.cpu import histograms, partition, predict, split, workspace
+from jaxboost.kernels.cpu.bins import Bundles, assign_bins, bundle_features, for_histograms
+from jaxboost.runtime.ffi import empty, run
+from jaxboost.tree.forest import Forest
+from jaxboost.tree.protocol import Sizes, SplitParams, Splits, Window
 
 _ROWS_PER_THREAD = 4096
 _BINS_PER_THREAD = 1024
@@ -35,7 +25,7 @@ _NARROW_FROM, _NARROW_FROM_IF_PRECISE = 1 << 14, 1 << 17
 class _State(NamedTuple):
     packed: workspace.Packed
     root_totals: Any
-    work: workspace.Work
+    work: workspace.Workspace
 
 
 @dataclass(frozen=True)
@@ -48,13 +38,13 @@ class CpuKernels:
         return max(1, min(self.threads, n_rows // _ROWS_PER_THREAD))
 
     def assign_bins(self, matrix: Matrix, layout: Layout, n_rows: int, dtype: Any) -> Cells:
-        return binning.assign_bins(matrix, layout, n_rows, dtype, self.threads)
+        return assign_bins(matrix, layout, n_rows, dtype, self.threads)
 
     def count_shards(self) -> int:
         return 1
 
-    def index(self, layout: Layout, cells: Cells, n_real: int) -> Columns:
-        return index_columns(layout, cells, n_real, self.threads)
+    def index(self, layout: Layout, cells: Cells, n_real: int) -> Bundles:
+        return bundle_features(layout, cells, n_real, self.threads)
 
     def start(
         self,
@@ -81,17 +71,19 @@ class CpuKernels:
         return _State(packed, totals, work)
 
     def search(
-        self, bins: Bins, work: _State, window: Window, rules: Rules
+        self, bins: Bins, work: _State, window: Window, rules: SplitParams
     ) -> tuple[_State, Splits]:
         (packed, root_totals, scratch), bins = work, for_histograms(bins)
         (width, _, n_outputs), n_lanes = window.bounds.shape, len(packed.unit.words)
         table, few_rows = (bins.layout, bins.cells, bins.index, packed), _few_rows(bins)
         nodes, source = (window.first, window.size), empty((width,), np.int8)
-        scratch, source = run(pool.plan, 1, (*nodes, root_totals, few_rows), (scratch,), (source,))
+        scratch, source = run(
+            histograms.plan, 1, (*nodes, root_totals, few_rows), (scratch,), (source,)
+        )
 
         threads, pooled = self._threads_for(bins.n_rows * n_lanes), len(scratch.pool.words) > 0
         cells = _rows_in(
-            scratch, window.first + np.arange(width), source == pool.BUILT
+            scratch, window.first + np.arange(width), source == histograms.BUILT
         ) * _cells_per_row(bins)
         busy = jnp.where(cells * n_lanes > _WORTH_SHARING * 6, threads, 1).astype(np.int32)
         copies = (
@@ -107,12 +99,12 @@ class CpuKernels:
         )
 
         threads = max(threads, min(self.threads, bins.n_bins * n_outputs // _BINS_PER_THREAD))
-        room = search.describe_search(bins, n_lanes, width, threads)
+        room = split.describe_search(bins, n_lanes, width, threads)
         reads = (*table, window, rules, source, *partial)
         busy = jnp.where(
             window.size > _WORTH_SHARING // (bins.n_bins * n_outputs), threads, -threads
         ).astype(np.int32)
-        scratch, _, found = run(search.search, busy, reads, (scratch,), room)
+        scratch, _, found = run(split.search_features, busy, reads, (scratch,), room)
 
         index, real = empty((width,), np.int32), window.bounds.dtype
         splits = Splits(
@@ -125,7 +117,7 @@ class CpuKernels:
             sums=jax.ShapeDtypeStruct((width, 2, 2, n_outputs), real),
         )
         reads = (packed.unit, window, rules, found, few_rows)
-        scratch, splits = run(search.pick, 1, reads, (scratch,), (splits,))
+        scratch, splits = run(split.pick_best, 1, reads, (scratch,), (splits,))
         return work._replace(work=scratch), splits
 
     def route(
@@ -137,36 +129,43 @@ class CpuKernels:
         splits: Splits,
     ) -> _State:
         threads = self._threads_for(bins.n_rows)
-        reads = bins.layout, routing.Table.of(bins), node, left, splits
+        reads = bins.layout, partition.BinViews.of(bins), node, left, splits
         n_left = empty((threads, len(node)), np.int32)
         busy = jnp.where(_rows_in(work.work, node, left > 0) > _WORTH_SHARING, threads, 1).astype(
             np.int32
         )
         room = n_left, _room_for_sides(threads)
-        scratch, n_left, _ = run(routing.separate, busy, reads, (work.work,), room)
-        (scratch,) = run(routing.gather, busy, (node, left, n_left), (scratch,))
+        scratch, n_left, _ = run(partition.separate, busy, reads, (work.work,), room)
+        (scratch,) = run(partition.gather, busy, (node, left, n_left), (scratch,))
         return work._replace(work=scratch)
 
     def find_leaves(
         self, bins: Bins, work: _State, left: Int[Array, " nodes"], splits: Splits
     ) -> Int[Array, " n"]:
-        reads = (bins.layout, routing.Table.of(bins), left, splits, work.work.rows, work.work.nodes)
+        reads = (
+            bins.layout,
+            partition.BinViews.of(bins),
+            left,
+            splits,
+            work.work.rows,
+            work.work.nodes,
+        )
         threads = self._threads_for(bins.n_rows)
         room = empty((bins.n_rows,), np.int32), _room_for_sides(threads)
-        return run(routing.find_leaves, threads, (*reads, bins.index.n_real), writes=room)[0]
+        return run(partition.find_leaves, threads, (*reads, bins.index.n_real), writes=room)[0]
 
     def leaf_sums(
         self, leaf: Int[Array, " n"], values: tuple[Float[Array, "k n"], ...], n_nodes: int
     ) -> tuple[Float[Array, "nodes k"], ...]:
-        n_blocks, k = sums.count_blocks(len(leaf), n_nodes), len(values[0])
-        copies = sums.count_copies(len(leaf), n_nodes)
+        n_blocks, k = partition.count_blocks(len(leaf), n_nodes), len(values[0])
+        copies = partition.count_copies(len(leaf), n_nodes)
         blocks = empty((n_blocks, k, copies, n_nodes, len(values)), "float64")
         (blocks,) = run(
-            sums.sum_blocks, min(self.threads, n_blocks), (leaf, values), writes=(blocks,)
+            partition.sum_blocks, min(self.threads, n_blocks), (leaf, values), writes=(blocks,)
         )
         out = jax.ShapeDtypeStruct((len(values), n_nodes, k), values[0].dtype)
         threads = self._threads_for(n_blocks * n_nodes * k // 4)
-        return tuple(run(sums.add_blocks, threads, (blocks,), writes=(out,))[0])
+        return tuple(run(partition.add_blocks, threads, (blocks,), writes=(out,))[0])
 
     def traverse(self, forest: Forest, matrix: Matrix) -> Int[Array, "trees n"]:
         return self._walk(forest, matrix, 0, len(forest.root))[1]
@@ -179,11 +178,11 @@ class CpuKernels:
         scores = jax.ShapeDtypeStruct((n_scores, n), forest.nodes.value.dtype)
         writes = scores, empty((n_leaves, n), np.int32)
         threads = self._threads_for(n * len(forest.root))
-        return run(traversal.walk_task, threads, (forest, matrix), writes=writes)
+        return run(predict.walk_task, threads, (forest, matrix), writes=writes)
 
 
 def _room_for_sides(threads: int) -> Any:
-    return empty((threads, 2 * routing.BLOCK), np.int32)  # the spare half keeps threads apart
+    return empty((threads, 2 * partition.BLOCK), np.int32)  # the spare half keeps threads apart
 
 
 def _cells_per_row(bins: Bins) -> float:
@@ -196,7 +195,7 @@ def _few_rows(bins: Bins) -> np.float32:
 
 
 def _rows_in(
-    work: workspace.Work, node: Int[Array, " w"], chosen: Bool[Array, " w"]
+    work: workspace.Workspace, node: Int[Array, " w"], chosen: Bool[Array, " w"]
 ) -> Int[Array, ""]:
     spans = work.nodes[node]
     return jnp.where(chosen, spans[:, workspace.END] - spans[:, workspace.BEGIN], 0).sum()

@@ -1,33 +1,113 @@
-"""Building a node's histogram from its rows."""
+"""A node's histogram: built from its rows, subtracted from its parent's, or listed by bin."""
 
 from typing import Any
 
 from jaxboost.data.bins import Cells, Layout
-from jaxboost.kernels.cpu.columns import LINE, Columns
-from jaxboost.kernels.cpu.intrinsics import (
+from jaxboost.kernels.cpu.bins import LINE, Bundles
+from jaxboost.kernels.cpu.partition import first_at_least, prefetch_entries, row_span
+from jaxboost.kernels.cpu.workspace import (
+    BEGIN,
+    NARROW_ROWS,
+    PARENT,
+    SLOT,
+    Packed,
+    Workspace,
+    add_word,
+    node_size,
+    word_layout,
+    word_offset,
+)
+from jaxboost.runtime.intrinsics import (
     FULL_COLUMN,
     FULL_GROUP,
     GROUP,
     add_rows,
     flat,
+    lowest_bit,
+    opaque,
     prefetch,
 )
-from jaxboost.kernels.cpu.pool import BUILT, node_size
-from jaxboost.kernels.cpu.routing import prefetch_entries, row_span
-from jaxboost.kernels.cpu.workspace import (
-    BEGIN,
-    NARROW_ROWS,
-    SLOT,
-    Packed,
-    Work,
-    add_word,
-    word_layout,
-    word_offset,
-)
-from jaxboost.native import U, inline, kernel, share
+from jaxboost.runtime.numba_jit import U, inline, kernel
+from jaxboost.runtime.threads import share
+
+# A listed node has no histogram: the search visits its rows. As it does so, it takes them from a
+# deducted sibling's, which starts as their parent's.
+LISTED, BUILT, SUBTRACTED, DEDUCTED = range(4)
 
 _BLOCK_ROWS = 256  # for each word of a vector: enough to pay for loading a group's cells
 _CACHED_WORDS = 1 << 17  # about what a second-level cache holds
+
+
+@inline
+def take_slot(free: Any) -> int:
+    free[0] -= 1
+    return free[free[0] + 1]
+
+
+@inline
+def release_slot(work: Workspace, node: int) -> None:
+    if work.nodes[node, SLOT] >= 0:
+        work.free[0] += 1
+        work.free[work.free[0]], work.nodes[node, SLOT] = work.nodes[node, SLOT], -1
+
+
+@kernel
+def plan(
+    thread: int,
+    threads: int,
+    first: int,
+    count: int,
+    root_totals: Any,
+    few_rows: float,
+    work: Workspace,
+    source: Any,
+) -> None:
+    """Give the window's nodes their totals, their sources and their slots of the pool."""
+    nodes, sums = work.nodes, work.sums
+    for i in range(len(source)):
+        source[i] = LISTED
+    if first == 0:
+        for lane in range(sums.shape[2]):
+            sums[0, 0, lane] = 0
+            for part in range(len(root_totals)):
+                sums[0, 0, lane] += root_totals[part, lane]
+        if count and work.free[0] and node_size(nodes, 0) > few_rows:
+            source[0], nodes[0, SLOT] = BUILT, take_slot(work.free)
+        return
+    for left in range(first, first + count, 2):
+        parent = nodes[left, PARENT]
+        for lane in range(sums.shape[2]):
+            sums[left, 0, lane] = sums[parent, 1, lane]
+            sums[left + 1, 0, lane] = sums[parent, 0, lane] - sums[parent, 1, lane]
+        right_smaller = node_size(nodes, left + 1) < node_size(nodes, left)
+        small, large = left + right_smaller, left + 1 - right_smaller
+        kept = nodes[parent, SLOT] >= 0
+        listed = kept and node_size(nodes, small) <= few_rows
+        if node_size(nodes, large) <= few_rows or work.free[0] < 2 - kept - listed:
+            release_slot(work, parent)
+            continue
+        if not listed:
+            source[small - first], nodes[small, SLOT] = BUILT, take_slot(work.free)
+        source[large - first] = DEDUCTED if listed else SUBTRACTED if kept else BUILT
+        nodes[large, SLOT] = nodes[parent, SLOT] if kept else take_slot(work.free)
+        nodes[parent, SLOT] = -1
+
+
+@kernel
+def complete(
+    work: Workspace, node: int, source: int, partial: Any, partial_node: Any, begin: int, end: int
+) -> None:
+    """Finish words `begin` to `end` of a node's histogram, after those of a built sibling."""
+    histogram = work.pool[work.nodes[node, SLOT], begin:end]
+    if source == SUBTRACTED:
+        sibling = work.pool[work.nodes[node + 1 if node % 2 else node - 1, SLOT], begin:end]
+        for i in range(len(histogram)):
+            histogram[U(i)] -= sibling[U(i)]
+    for thread in range(len(partial_node)):
+        if partial_node[thread] == node:
+            part = partial[thread, begin:end]
+            for i in range(len(histogram)):
+                histogram[U(i)] += part[U(i)]
 
 
 @kernel
@@ -36,12 +116,12 @@ def build(
     threads: int,
     layout: Layout,
     cells: Cells,
-    columns: Columns,
+    columns: Bundles,
     packed: Packed,
     first: int,
     count: int,
     source: Any,
-    work: Work,
+    work: Workspace,
     local: Any,
     partial: Any,
     partial_node: Any,
@@ -95,7 +175,7 @@ def _clear(words: Any) -> None:
 
 @kernel
 def _add_dense(
-    columns: Columns, rows: Any, begin: int, end: int, packed: Packed, scratch: Any
+    columns: Bundles, rows: Any, begin: int, end: int, packed: Packed, scratch: Any
 ) -> None:
     """Add `rows[begin:end]`: a cache line of each at a time, in blocks that stay in the cache."""
     (n, stride), start = columns.by_row.shape, columns.start
@@ -150,7 +230,7 @@ def _add_sparse(cells: Cells, rows: Any, packed: Packed, n_bins: int, scratch: A
 
 @kernel
 def _flush(
-    layout: Layout, columns: Columns, scratch: Any, n_lanes: int, narrow: bool, histogram: Any
+    layout: Layout, columns: Bundles, scratch: Any, n_lanes: int, narrow: bool, histogram: Any
 ) -> None:
     """Add the columns' sums to the features' histograms, one int64 for each lane."""
     n_words, width = word_layout(n_lanes, narrow)
@@ -175,3 +255,93 @@ def _flush(
                     add_word(target, b * n_lanes, first + j, total, narrow)
                 for i in range(stride * width if b and stride > 1 else 0):
                     codes[U(i)] += run[U(i)]
+
+
+@inline
+def occupy(cells: Any, occupied: Any, b: int, n_lanes: int) -> None:
+    """Mark a bin, and clear what it held if it was unmarked. So `cells` never needs clearing."""
+    word = occupied[U(b >> 6)]
+    occupied[U(b >> 6)] = word | (1 << (b & 63))
+    keep = opaque(-((word >> (b & 63)) & 1))
+    for lane in range(n_lanes):
+        cells[U(b * n_lanes + lane)] &= keep
+
+
+@inline
+def _add_row(
+    cells: Any, occupied: Any, b: int, words: Any, row: int, n: int, n_lanes: int, narrow: bool
+) -> None:
+    occupy(cells, occupied, b, n_lanes)
+    n_words, width = word_layout(n_lanes, narrow)
+    for word in range(n_words):
+        add_word(cells, b * n_lanes, word, words[U(word_offset(word, n) + row * width)], narrow)
+
+
+@inline
+def list_dense(
+    layout: Layout,
+    by_feature: Any,
+    columns: Bundles,
+    packed: Packed,
+    rows: Any,
+    feature: int,
+    cells: Any,
+    occupied: Any,
+) -> None:
+    n, n_lanes, narrow = by_feature.shape[1], len(packed.unit), packed.narrow[0]
+    bins, step = flat(by_feature)[feature * n :], 1
+    column = columns.column[feature]
+    n_codes = columns.start[column + 1] - columns.start[column]
+    alone = n_codes == layout.start[feature + 1] - layout.start[feature]
+    alone |= len(columns.start) == len(layout.start)
+    # A few rows' cache lines serve every feature.
+    if alone and (64 * len(rows) < n or not len(by_feature)):
+        bins, step = flat(columns.by_row)[column:], columns.by_row.shape[1]
+    if n_lanes == 2:  # as a constant, this unrolls the commonest case
+        for row in rows:
+            _add_row(cells, occupied, bins[U(row * step)], packed.words, row, n, 2, narrow)
+    else:
+        for row in rows:
+            _add_row(cells, occupied, bins[U(row * step)], packed.words, row, n, n_lanes, narrow)
+
+
+@kernel
+def list_sparse(
+    table: Cells, packed: Packed, rows: Any, begin: int, end: int, cells: Any, occupied: Any
+) -> None:
+    """List the bins from `begin` to `end`, counted from `begin`."""
+    n, n_lanes, narrow = len(table.row_start) - 1, len(packed.unit), packed.narrow[0]
+    for i, row in enumerate(rows):
+        prefetch_entries(table, rows, i)
+        entries = table.entries[table.row_start[row] : table.row_start[row + 1]]
+        entries = entries[first_at_least(entries, begin) : first_at_least(entries, end)]
+        for b in entries:  # nearly every cell misses the cache, so let the misses overlap
+            prefetch(cells, (b - begin) * n_lanes)
+        for b in entries:
+            if n_lanes == 2:
+                _add_row(cells, occupied, b - begin, packed.words, row, n, 2, narrow)
+            else:
+                _add_row(cells, occupied, b - begin, packed.words, row, n, n_lanes, narrow)
+
+
+@inline
+def any_marked(occupied: Any, begin: int, end: int) -> bool:
+    """False only if no bin from `begin` to `end` is marked."""
+    found = 0
+    for index in range(begin >> 6, (end + 63) >> 6):
+        found |= occupied[U(index)]
+    return found != 0
+
+
+@inline
+def drain(occupied: Any, begin: int, end: int, out: Any) -> int:
+    """Unmark the bins from `begin` to `end`, the lowest marked, and list them from `begin`."""
+    m = 0
+    for index in range(begin >> 6, (end + 63) >> 6):
+        word, beyond = occupied[U(index)], end - (index << 6)
+        later = word & (-1 << beyond) if beyond < 64 else 0
+        occupied[U(index)], word = later, word ^ later
+        while word:
+            out[U(m)] = (index << 6) + lowest_bit(word) - begin
+            m, word = m + 1, word & (word - 1)
+    return m

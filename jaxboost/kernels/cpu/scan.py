@@ -4,18 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxboost.kernels.cpu.intrinsics import opaque
-from jaxboost.kernels.cpu.merging import sort_by
-from jaxboost.kernels.gain import (
-    RARE_LEVEL,
-    free_score,
-    jitter_place,
-    level_effect,
-    ratio,
-    split_score,
-)
-from jaxboost.kernels.interface import Rules
-from jaxboost.native import U, inline, kernel
+from jaxboost.runtime.arrays import ratio
+from jaxboost.runtime.intrinsics import opaque
+from jaxboost.runtime.numba_jit import U, inline, kernel
+from jaxboost.runtime.sorting import sort_by
+from jaxboost.tree.gain import RARE_LEVEL, free_score, jitter_place, level_effect, split_score
+from jaxboost.tree.protocol import SplitParams
 
 # Places in `Best.split`.
 FEATURE, CUT, AFTER, MISSING_LEFT = range(4)
@@ -54,7 +48,7 @@ class Node(NamedTuple):
     bounds: Any
 
 
-class Best(NamedTuple):
+class BestSplit(NamedTuple):
     """The best split so far: the score to beat, the split, its left sums and its set of levels."""
 
     score: Any
@@ -64,7 +58,7 @@ class Best(NamedTuple):
 
 
 @inline
-def terms(rules: Rules, node: Node, k: int) -> tuple[float, float, float, float]:
+def terms(rules: SplitParams, node: Node, k: int) -> tuple[float, float, float, float]:
     low, high = np.float64(node.bounds[0, k]), np.float64(node.bounds[1, k])
     return np.float64(rules.l1), np.float64(rules.l2[k]), low, high
 
@@ -85,9 +79,9 @@ def scan_feature(
     n_values: int,
     categorical: bool,
     node: Node,
-    rules: Rules,
+    rules: SplitParams,
     scratch: Scratch,
-    best: Best,
+    best: BestSplit,
 ) -> None:
     """Try every cut of `bins`, which ascend and index `cells`, and keep any that beats `best`."""
     n_lanes, missing, handicap = len(node.total), scratch.missing, 0.0
@@ -153,7 +147,7 @@ def _choose_cut(
     missing_left: int,
     jitter: Any,
     node: Node,
-    rules: Rules,
+    rules: SplitParams,
     scratch: Scratch,
 ) -> int:
     """The first allowed cut with the highest jittered score, or -1. Most of it vectorises."""
@@ -195,7 +189,7 @@ def _first_highest(values: Any) -> int:
 
 @inline
 def _score_cuts(
-    feature: int, missing_left: int, node: Node, rules: Rules, scratch: Scratch, scores: Any
+    feature: int, missing_left: int, node: Node, rules: SplitParams, scratch: Scratch, scores: Any
 ) -> None:
     n_outputs, last = len(rules.l2), len(scores) - 1
     scores = scratch.scores[: (len(scores) + 7) & -8]  # whole vectors leave no slow remainder
@@ -226,7 +220,7 @@ def _score_cuts(
 
 @inline
 def _covers(
-    j: int, missing_left: int, node: Node, rules: Rules, scratch: Scratch
+    j: int, missing_left: int, node: Node, rules: SplitParams, scratch: Scratch
 ) -> tuple[float, float]:
     left = right = 0.0
     for k in range(len(rules.l2)):
@@ -238,7 +232,9 @@ def _covers(
 
 
 @inline
-def _is_allowed(j: int, missing_left: int, node: Node, rules: Rules, scratch: Scratch) -> bool:
+def _is_allowed(
+    j: int, missing_left: int, node: Node, rules: SplitParams, scratch: Scratch
+) -> bool:
     lane = 2 * len(rules.l2)
     if lane < len(node.total):
         n_left = scratch.prefix[lane, j] + missing_left * scratch.missing[lane]
@@ -249,7 +245,7 @@ def _is_allowed(j: int, missing_left: int, node: Node, rules: Rules, scratch: Sc
 
 
 @inline
-def _effect(cells: Any, level: int, k: int, node: Node, rules: Rules) -> tuple[float, float]:
+def _effect(cells: Any, level: int, k: int, node: Node, rules: SplitParams) -> tuple[float, float]:
     own, c, cell = U(k), U(len(rules.l2) + k), U(level * len(node.total))
     g, h = cells[cell + own] * node.unit[own], cells[cell + c] * node.unit[c]
     node_g, node_h = node.total[own] * node.unit[own], node.total[c] * node.unit[c]
@@ -257,7 +253,7 @@ def _effect(cells: Any, level: int, k: int, node: Node, rules: Rules) -> tuple[f
 
 
 @kernel
-def _order_levels(cells: Any, bins: Any, node: Node, rules: Rules, scratch: Scratch) -> int:
+def _order_levels(cells: Any, bins: Any, node: Node, rules: SplitParams, scratch: Scratch) -> int:
     """Pool rare levels with missing values. List the rest, by the output they best explain."""
     n_lanes, n_outputs, m = len(node.total), len(rules.l2), 0
     rows = scratch.scores[: len(bins)]

@@ -1,62 +1,140 @@
-"""Scoring many rows: each split near the top of a tree is put to a block of rows at once.
+"""The tops of a forest's trees, as tests on bytes: what `sweep` runs."""
 
-That asks far more questions than following each row's own path, but they are comparisons of bytes,
-dozens to an instruction, with no branch and no scattered load. Rows that are not in a leaf after
-those splits walk the rest of the way.
-"""
-
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
+from jaxtyping import Bool, Float, Int, UInt8
 
-from jaxboost.data.matrix import Matrix
-from jaxboost.kernels.cpu.sweep_plan import Plan
-from jaxboost.kernels.cpu.traversal import add_leaves, clear, descend
-from jaxboost.kernels.forest import Forest
-from jaxboost.native import U, entry, inline, intrinsic
+from jaxboost.data.bins import Matrix
+from jaxboost.kernels.cpu.predict import add_leaves, clear, descend
+from jaxboost.runtime.intrinsics import SWEEP_BLOCK, run_tests
+from jaxboost.runtime.numba_jit import U, entry, inline
+from jaxboost.tree.forest import Forest
 
-BLOCK = 256
+MOST_TESTS = 255  # of one tree, as a row's place in it is a byte
 _FEW_EDGES = 32  # up to here, comparing with them all in vectors beats a search
 
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
-_BYTES, _WORDS = ir.VectorType(ir.IntType(8), BLOCK), ir.VectorType(_I32, BLOCK // 4)
+
+class Plan(NamedTuple):
+    """A *column* is a feature that some test reads, and a *lane* is a byte a row made from one.
+
+    A numeric column gives a row the rank of its value among the column's thresholds, and each lane
+    holds that rank less a base, clipped to a byte. A categorical lane has the answers to eight
+    splits as bits. A row starts a tree in place 0. The tree's `j`th test moves it to place `j + 1`
+    if it is in the test's place and `lane & mask > limit`; a left child keeps its parent's place.
+
+    Attributes:
+        feature: `(columns,)`. The numeric ones come first, in ascending order.
+        first_edge: `(numeric columns + 1,)` positions in `edges`.
+        edges: Each numeric column's thresholds as a full binary search tree, padded with infinity.
+            Its root is at 1, and the children of `i` are at `2i` and `2i + 1`.
+        first_lane: `(columns + 1,)`.
+        base: `(numeric lanes,)`.
+        missing: `(numeric lanes,)`, the byte of a missing value.
+        answers: `(categorical lanes, levels + 1)`. The last is for any other value.
+        first_test: `(trees + 1,)` positions in `tests`.
+        tests: `(tests, 4)` uint32: the lane, then the mask, limit and place in every byte.
+        exits: `(tests + trees,)` the node, counted from its root, in each place of each tree.
+    """
+
+    feature: Any
+    first_edge: Any
+    edges: Any
+    first_lane: Any
+    base: Any
+    missing: Any
+    answers: Any
+    first_test: Any
+    tests: Any
+    exits: Any
 
 
-@intrinsic
-def _run_tests(_: Any, tests: Any, lanes: Any, places: Any) -> Any:
-    """Write each row's place after these tests. LLVM cuts the vectors to suit the CPU."""
+def plan_sweep(forest: Forest) -> Plan:
+    nodes = forest.nodes
+    node, first_test, place, exits = _tops(forest)
+    numeric = nodes.level_set[node] < 0
+    a, b = node[numeric], node[~numeric]
+    feature, first_edge, edges, rank = _rank(nodes.feature[a], nodes.threshold[a])
+    column, to_right = np.searchsorted(feature, nodes.feature[a]), ~nodes.missing_left[a]
+    lanes, lane = np.unique(column << 32 | rank // 255 << 1 | to_right, return_inverse=True)
+    lane_feature, answers, bit = _tabulate(
+        nodes.feature[b], forest.level_sets[nodes.level_set[b]], nodes.missing_left[b]
+    )
+    categorical, first_answer = np.unique(lane_feature, return_index=True)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        tests, lanes, places = (
-            context.make_array(kind)(context, builder, array)
-            for kind, array in zip(signature.args, args, strict=True)
-        )
+    tests = np.zeros((len(node), 4), np.uint32)
+    tests[numeric, :3] = np.column_stack([lane, np.full(len(a), 255), rank % 255])
+    tests[~numeric, :2] = np.column_stack([len(lanes) + bit // 8, 1 << bit % 8])
+    tests[:, 3] = place
+    tests[:, 1:] *= 0x01010101
+    first_lane = np.searchsorted(lanes >> 32, np.arange(len(feature)))
+    first_lane = np.concatenate([first_lane, len(lanes) + np.append(first_answer, len(answers))])
+    base = 255 * (lanes >> 1 & 0x7FFFFFFF).astype(np.int32)
+    missing = 255 * (lanes & 1).astype(np.uint8)
+    feature = np.concatenate([feature, categorical])
+    return Plan(
+        feature, first_edge, edges, first_lane, base, missing, answers, first_test, tests, exits
+    )
 
-        def repeat(word: Any) -> Any:
-            first = builder.insert_element(_WORDS(None), word, _I32(0))
-            return builder.bitcast(builder.shuffle_vector(first, first, _WORDS(None)), _BYTES)
 
-        place = cgutils.alloca_once(builder, _BYTES)
-        builder.store(_BYTES(None), place)
-        with cgutils.for_range(builder, builder.extract_value(tests.shape, 0)) as loop:
-            test = builder.gep(tests.data, [builder.mul(loop.index, _I64(4))])
-            lane, mask, limit, own = (builder.load(builder.gep(test, [_I64(i)])) for i in range(4))
-            first = builder.bitcast(lanes.data, _BYTES.as_pointer())
-            codes = builder.load(builder.gep(first, [builder.zext(lane, _I64)]), align=1)
-            right = builder.icmp_unsigned(">", builder.and_(codes, repeat(mask)), repeat(limit))
-            old = builder.load(place)
-            moves = builder.and_(right, builder.icmp_unsigned("==", old, repeat(own)))
-            new = builder.mul(
-                builder.add(builder.trunc(loop.index, _I32), _I32(1)), _I32(0x01010101)
-            )
-            builder.store(builder.select(moves, repeat(new), old), place)
-        out = builder.bitcast(places.data, _BYTES.as_pointer())
-        builder.store(builder.load(place), out, align=1)
+def _tops(forest: Forest) -> tuple[np.ndarray, ...]:
+    """Each tree's first splits, parents first: their nodes, and as in `Plan`."""
+    n_tests = np.minimum(forest.size // 2, MOST_TESTS).astype(np.int64)
+    first_test = np.append(0, np.cumsum(n_tests))
+    tree = np.repeat(np.arange(len(n_tests)), 2 * n_tests + 1)
+    number = np.arange(len(tree)) - 2 * first_test[tree] - tree
+    left = forest.nodes.left[forest.root[tree] + number]
+    tested = (left > 0) & (left < 2 * n_tests[tree])
 
-    return types.void(tests, lanes, places), emit
+    # Children come in pairs from node 1 on, so test j makes nodes 2j + 1 and 2j + 2.
+    origin = np.arange(len(tree))  # becomes the node at which a row entered this node's place
+    origin[(origin - number + left)[tested]] = origin[tested]
+    while (origin != (above := origin[origin])).any():
+        origin = above
+    place, order = number[origin] // 2, np.argsort((first_test[tree] + left // 2)[tested])
+    exits = np.empty(len(tree) - first_test[-1], np.uint32)
+    exits[(first_test[tree] + tree + place)[~tested]] = number[~tested]
+    return (forest.root[tree] + number)[tested][order], first_test, place[tested][order], exits
+
+
+def _rank(
+    feature: Int[np.ndarray, " tests"], threshold: Float[np.ndarray, " tests"]
+) -> tuple[np.ndarray, ...]:
+    """The features, their edges as in `Plan`, and each threshold's rank in its feature."""
+    features, column = np.unique(feature, return_inverse=True)
+    values, value = np.unique(threshold, return_inverse=True)
+    pairs, pair = np.unique(column << 32 | value, return_inverse=True)
+    owner = pairs >> 32
+    first = np.searchsorted(owner, np.arange(len(features) + 1))
+    rank, room = np.arange(len(pairs)) - first[owner], 1 << np.frexp(np.diff(first))[1].astype(int)
+    first_edge = np.append(0, np.cumsum(room))
+    edges = np.full(first_edge[-1], np.inf)
+    height = (rank + 1) & -(rank + 1)  # 1 in the tree's lowest row, 2 in the next, then 4
+    edges[first_edge[owner] + (room[owner] + rank + 1) // (2 * height)] = values[pairs & 0xFFFFFFFF]
+    return features, first_edge, edges, rank[pair]
+
+
+def _tabulate(
+    feature: Int[np.ndarray, " tests"], sets: np.ndarray, missing_left: Bool[np.ndarray, " tests"]
+) -> tuple[
+    Int[np.ndarray, " lanes"], UInt8[np.ndarray, "lanes levels+1"], Int[np.ndarray, " tests"]
+]:
+    """Each categorical lane's feature and answers, and each test's bit among all of theirs."""
+    # Row by row: the feature, then a bit for each level and one more, set if it goes right.
+    right = np.pad(sets, [(0, 0), (0, 1)]) ^ np.where(missing_left, 0, 2**32 - 1)[:, None]
+    splits = np.ascontiguousarray(np.column_stack([feature, right]), "<u4")
+    as_bytes = splits.view(f"V{4 * splits.shape[1]}")[:, 0]
+    _, distinct, split = np.unique(as_bytes, return_index=True, return_inverse=True)
+    distinct, split = distinct[(order := np.argsort(feature[distinct]))], np.argsort(order)[split]
+    features, first, count = np.unique(feature[distinct], return_index=True, return_counts=True)
+    n_lanes = -(-count // 8)
+    bit = np.arange(len(distinct)) + np.repeat(8 * (np.cumsum(n_lanes) - n_lanes) - first, count)
+    answers = np.zeros((n_lanes.sum(), 32 * sets.shape[1] + 1), np.uint8)
+    for i in range(8):
+        own = bit % 8 == i
+        packed = splits[distinct[own], 1:].view(np.uint8)
+        answers[bit[own] // 8] |= np.unpackbits(packed, 1, answers.shape[1], "little") << i
+    return np.repeat(features, n_lanes), answers, bit[split]
 
 
 @inline
@@ -84,10 +162,10 @@ def _rank_all(edges: Any, values: Any, ranks: Any) -> None:
         for j in range(1, len(edges)):
             edge = edges[j]
             if edge < np.inf:
-                for i in range(BLOCK):
+                for i in range(SWEEP_BLOCK):
                     ranks[U(i)] += edge < values[U(i)]
         return
-    for i in range(0, BLOCK, 8):
+    for i in range(0, SWEEP_BLOCK, 8):
         reached = U(1)
         low = high = (reached, reached, reached, reached)
         while reached < size:
@@ -110,7 +188,7 @@ def _encode_column(plan: Plan, column: int, values: Any, ranks: Any, lanes: Any)
         _rank_all(plan.edges[plan.first_edge[column] : plan.first_edge[column + 1]], values, ranks)
         for lane in own:
             codes, base, missing = lanes[lane], plan.base[lane], plan.missing[lane]
-            for i in range(BLOCK):
+            for i in range(SWEEP_BLOCK):
                 codes[U(i)] = _code(ranks[U(i)], values[U(i)], base, missing)
         return
     other = plan.answers.shape[1] - 1
@@ -139,8 +217,8 @@ def _encode_sparse(
 ) -> None:
     """The last byte of each lane is that of a row that stores nothing, and no real row has it."""
     for lane in range(len(lanes)):
-        codes, absent = lanes[lane], lanes[lane, BLOCK - 1]
-        for i in range(BLOCK):
+        codes, absent = lanes[lane], lanes[lane, SWEEP_BLOCK - 1]
+        for i in range(SWEEP_BLOCK):
             codes[U(i)] = absent
     for i in range(rows):
         for at in range(matrix.row_start[first + i], matrix.row_start[first + i + 1]):
@@ -167,13 +245,13 @@ def sweep(
     column, `column_of` is one more than each feature's column, or zero, and ends in a zero.
     """
     sparse, value = len(matrix.row_start) > 0, forest.nodes.value
-    values, totals = np.zeros(BLOCK), np.empty((BLOCK, len(scores)))
-    ranks, places = np.empty(BLOCK, np.int32), np.empty(BLOCK, np.uint8)
-    nodes, waiting = np.empty(BLOCK, np.int32), np.empty(BLOCK, np.int32)
+    values, totals = np.zeros(SWEEP_BLOCK), np.empty((SWEEP_BLOCK, len(scores)))
+    ranks, places = np.empty(SWEEP_BLOCK, np.int32), np.empty(SWEEP_BLOCK, np.uint8)
+    nodes, waiting = np.empty(SWEEP_BLOCK, np.int32), np.empty(SWEEP_BLOCK, np.int32)
     for column in range(len(plan.feature) if sparse else 0):
-        _encode_entry(plan, column, np.float64(matrix.absent), BLOCK - 1, lanes)
-    for first in range(begin, end, BLOCK - sparse):
-        rows = min(BLOCK - sparse, end - first)
+        _encode_entry(plan, column, np.float64(matrix.absent), SWEEP_BLOCK - 1, lanes)
+    for first in range(begin, end, SWEEP_BLOCK - sparse):
+        rows = min(SWEEP_BLOCK - sparse, end - first)
         if sparse:
             _encode_sparse(plan, column_of, matrix, first, rows, lanes)
         for column in range(0 if sparse else len(plan.feature)):
@@ -184,7 +262,7 @@ def sweep(
         clear(totals)
         for tree in range(n_trees):
             start, stop = plan.first_test[tree], plan.first_test[tree + 1]
-            _run_tests(plan.tests[start:stop], lanes, places)
+            run_tests(plan.tests[start:stop], lanes, places)
             exits, deep = plan.exits[start + tree :], forest.size[tree] > 2 * (stop - start) + 1
             if not deep and value.shape[1] == 1:  # most trees, so it has a loop of its own
                 own, total = value[forest.root[tree] :], totals[:, forest.output[tree]]

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxboost.data.bins import Bins
-from jaxboost.kernels.cpu.bridge import empty
-from jaxboost.kernels.interface import Sizes
-from jaxboost.native import U, inline, kernel, share
+from jaxboost.runtime.ffi import empty
+from jaxboost.runtime.numba_jit import U, inline, kernel
+from jaxboost.runtime.threads import share
+from jaxboost.tree.protocol import Sizes
 
 NARROW_BITS = 18
 NARROW_ROWS = 8190  # the rows that a narrow sum can take: under 2**(31 - NARROW_BITS)
@@ -41,7 +42,7 @@ class Packed(NamedTuple):
     narrow: Any
 
 
-class Work(NamedTuple):
+class Workspace(NamedTuple):
     """What changes as the tree grows.
 
     Attributes:
@@ -70,7 +71,7 @@ def padded_words(n_lanes: int) -> int:
     return n_lanes if n_lanes <= 4 else -(-n_lanes // 8) * 8
 
 
-def describe(bins: Bins, n_lanes: int, sizes: Sizes) -> tuple[Packed, Work]:
+def describe(bins: Bins, n_lanes: int, sizes: Sizes) -> tuple[Packed, Workspace]:
     n, histogram_bytes = bins.n_rows, 8 * bins.n_bins * n_lanes
     slots = min(sizes.nodes // 2 + 1, _POOL_BYTES // histogram_bytes)
     slots = slots if histogram_bytes <= _HISTOGRAM_BYTES else 0
@@ -79,7 +80,7 @@ def describe(bins: Bins, n_lanes: int, sizes: Sizes) -> tuple[Packed, Work]:
         unit=empty((n_lanes,), "float64"),
         narrow=empty((1,), bool),
     )
-    return packed, Work(
+    return packed, Workspace(
         rows=empty((n,), np.uint32),
         spare=empty((n,), np.uint32),
         nodes=empty((sizes.nodes, 5), np.int32),
@@ -155,7 +156,7 @@ def choose_units(
     counts: Any,
     may_narrow: bool,
     packed: Packed,
-    work: Work,
+    work: Workspace,
 ) -> None:
     """Choose narrow rows unless over 1% of the values would round coarsely. Set up the root."""
     n_outputs, n = g.shape
@@ -224,7 +225,7 @@ def pack(
     sampled: Any,
     counts: Any,
     packed: Packed,
-    work: Work,
+    work: Workspace,
     totals: Any,
     rooms: Any,
 ) -> None:
@@ -262,3 +263,8 @@ def pack(
         taken = sampled[U(row)]
         work.rows[U(inside if taken else outside)] = row
         inside, outside = inside + taken, outside + 1 - taken
+
+
+@inline
+def node_size(nodes: Any, node: int) -> int:
+    return nodes[node, END] - nodes[node, BEGIN]

@@ -7,22 +7,26 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxboost.data.bins import Bins, Cells, Layout
-from jaxboost.data.matrix import Matrix
-from jaxboost.kernels.forest import Forest
-from jaxboost.kernels.interface import Rules, Sizes, Splits, Window
-from jaxboost.kernels.xla import binning, histograms, partition, shards, traversal
-from jaxboost.kernels.xla.fixed_point import Scale, find_scale, histogram_bits
-from jaxboost.kernels.xla.integers import Int64
-from jaxboost.kernels.xla.leaf_sums import leaf_sums
-from jaxboost.kernels.xla.lookup import bin_of, descend, sends_right
-from jaxboost.kernels.xla.pool import Pool, empty_pool, window_histograms
-from jaxboost.kernels.xla.search import best_splits
+from jaxboost.data.bins import Bins, Cells, Layout, Matrix
+from jaxboost.kernels.xla import histograms, partition, predict
+from jaxboost.kernels.xla.bins import assign_bins, bin_of, descend, sends_right
+from jaxboost.kernels.xla.fixed_point import (
+    Axis,
+    Int64,
+    Scale,
+    count_shards,
+    find_scale,
+    histogram_bits,
+)
+from jaxboost.kernels.xla.histograms import Pool, empty_pool, leaf_sums, window_histograms
+from jaxboost.kernels.xla.split import best_splits
+from jaxboost.tree.forest import Forest
+from jaxboost.tree.protocol import Sizes, SplitParams, Splits, Window
 
 
 class _State(NamedTuple):
     scale: Scale
-    table: histograms.Table
+    table: histograms.PackedRows
     partition: partition.Partition
     pool: Pool
 
@@ -37,14 +41,14 @@ class XlaKernels:
         method: "scatter" or "matmul". By default it follows the platform.
     """
 
-    axis: shards.Axis = None
+    axis: Axis = None
     method: str | None = None
 
     def assign_bins(self, matrix: Matrix, layout: Layout, n_rows: int, dtype: Any) -> Cells:
-        return binning.assign_bins(matrix, layout, n_rows, dtype)
+        return assign_bins(matrix, layout, n_rows, dtype)
 
     def count_shards(self) -> int:
-        return shards.count(self.axis)
+        return count_shards(self.axis)
 
     def index(self, layout: Layout, cells: Cells, n_real: int) -> None:
         return None
@@ -62,13 +66,13 @@ class XlaKernels:
         whole = scale.to_whole(lanes.T, histogram_bits(bins.n_rows, self.axis))
         return _State(
             scale,
-            histograms.Table(histograms.pack_rows(bins), whole),
+            histograms.PackedRows(histograms.pack_rows(bins), whole),
             partition.at_root(sampled, sizes.nodes + sizes.width),
             empty_pool(bins.n_bins, len(lanes), sizes),
         )
 
     def search(
-        self, bins: Bins, work: _State, window: Window, rules: Rules
+        self, bins: Bins, work: _State, window: Window, rules: SplitParams
     ) -> tuple[_State, Splits]:
         build = partial(self.build, bins, work.table, work.partition.rows)
         pool, sums = window_histograms(work.pool, work.partition, window, build, self.axis)
@@ -109,13 +113,17 @@ class XlaKernels:
         return tuple(jnp.split(sums, len(values), axis=1))
 
     def traverse(self, forest: Forest, matrix: Matrix) -> Int[Array, "trees n"]:
-        return traversal.traverse(forest, matrix)
+        return predict.traverse(forest, matrix)
 
     def predict(self, forest: Forest, matrix: Matrix, n_outputs: int) -> Float[Array, "k n"]:
-        return traversal.predict(forest, matrix, n_outputs)
+        return predict.predict(forest, matrix, n_outputs)
 
     def build(
-        self, bins: Bins, table: histograms.Table, rows: Int[Array, "2 n"], spans: partition.Spans
+        self,
+        bins: Bins,
+        table: histograms.PackedRows,
+        rows: Int[Array, "2 n"],
+        spans: partition.Spans,
     ) -> Int64:
         """One shard's `(spans, bins, lanes)` sums. A tuned platform replaces this pass."""
         bits = histogram_bits(bins.n_rows, self.axis)

@@ -8,9 +8,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jaxboost.data.bins import Bins
-from jaxboost.kernels.interface import Splits
-from jaxboost.kernels.xla.integers import log2_ceil
-from jaxboost.kernels.xla.lookup import bin_of, sends_right
+from jaxboost.kernels.xla.bins import bin_of, sends_right
+from jaxboost.kernels.xla.fixed_point import log2_ceil
+from jaxboost.tree.protocol import Splits
 
 _ROUTE_TILE = 1024
 _SHORT_CHUNK, _LONG_CHUNK = 1 << 16, 1 << 21

@@ -1,0 +1,92 @@
+"""What users see of a fit while it runs: a bar, log lines and callbacks."""
+
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from jaxboost.boosting.training import Record
+from jaxboost.model.model import Model
+
+_BAR_DELAY_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What a callback gets after each round.
+
+    Attributes:
+        iteration: The round that has just ended, counted from 0.
+        values: `values[set][name]` is the loss or a metric after it.
+    """
+
+    iteration: int
+    values: dict[str, dict[str, float]]
+    _record: Record
+
+    @cached_property
+    def model(self) -> Model:
+        """The model so far."""
+        return self._record.model(self.iteration + 1)
+
+
+class Reporter:
+    """Rounds arrive a chunk at a time, and are reported one by one."""
+
+    def __init__(self, record: Record) -> None:
+        self.record, self.n_rounds, params = record, record.first_round, record.params
+        self.period = 0 if params.verbose == "auto" else int(params.verbose)
+        self.unprinted: Progress | None = None
+        self.bar = tqdm(
+            total=params.n_estimators,
+            unit="round",
+            delay=_BAR_DELAY_SECONDS,
+            disable=params.verbose != "auto",
+        )
+
+    def __enter__(self) -> "Reporter":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.bar.close()
+        if self.period:
+            self._print()
+
+    def report(self, values: np.ndarray) -> bool:
+        """Returns whether a callback asked to stop."""
+        callbacks, first = self.record.params.callbacks, self.n_rounds
+        for row in values if callbacks or self.period else ():
+            progress = Progress(self.n_rounds, self._named(row), self.record)
+            self.n_rounds, self.unprinted = self.n_rounds + 1, progress
+            if self.period and progress.iteration % self.period == 0:
+                self._print()
+            answers = [callback(progress) for callback in callbacks]
+            if any(answer is True or answer is np.True_ for answer in answers):
+                return True
+        self.n_rounds = first + len(values)
+        if len(values):
+            self.bar.set_postfix_str(_describe(self._named(values[-1])), refresh=False)
+        if first == self.record.first_round:  # compiling says nothing of the time that is left
+            self.bar.n = self.bar.last_print_n = self.bar.initial = len(values)
+            self.bar.start_t = self.bar.last_print_t = time.time()
+        else:
+            self.bar.update(len(values))
+        return False
+
+    def _print(self) -> None:
+        if progress := self.unprinted:
+            print(f"[{progress.iteration}]\t{_describe(progress.values)}", flush=True)
+        self.unprinted = None
+
+    def _named(self, values: np.ndarray) -> dict[str, dict[str, float]]:
+        sets = zip(self.record.setup.labels, values.tolist(), strict=True)
+        return {name: dict(zip(labels, row, strict=True)) for (name, labels), row in sets}
+
+
+def _describe(values: dict[str, dict[str, float]]) -> str:
+    return "  ".join(
+        f"{name} {label} {v:.5g}" for name, row in values.items() for label, v in row.items()
+    )

@@ -1,0 +1,260 @@
+"""The best split of each node in a window, with features and nodes shared among threads."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxboost.data.bins import Bins, Cells, Layout
+from jaxboost.kernels.cpu.bins import Bundles
+from jaxboost.kernels.cpu.histograms import (
+    DEDUCTED,
+    LISTED,
+    SUBTRACTED,
+    any_marked,
+    complete,
+    drain,
+    list_dense,
+    list_sparse,
+    occupy,
+    release_slot,
+)
+from jaxboost.kernels.cpu.scan import (
+    AFTER,
+    CUT,
+    FEATURE,
+    MISSING_LEFT,
+    BestSplit,
+    Node,
+    Scratch,
+    scan_feature,
+    terms,
+)
+from jaxboost.kernels.cpu.workspace import BEGIN, END, SLOT, Packed, Workspace, node_size
+from jaxboost.runtime.ffi import empty
+from jaxboost.runtime.intrinsics import flat
+from jaxboost.runtime.numba_jit import U, inline, kernel
+from jaxboost.tree.gain import ROUNDING, leaf_score
+from jaxboost.tree.protocol import SplitParams, Splits, Window
+
+_BINS_WORTH_A_FEATURE = 128
+
+
+def describe_search(
+    bins: Bins, n_lanes: int, width: int, threads: int
+) -> tuple[Scratch, BestSplit]:
+    """Scratch for each thread, and a best split for each node and run of features."""
+    runs = min(threads, bins.n_features)
+    listed = bins.widest + (2 * bins.n_bins // runs + 2 if bins.sparse else 0)
+    spacing = 16  # keeps the threads off each other's cache lines
+    scratch = Scratch(
+        cells=empty((threads, listed * n_lanes + spacing), "int64"),
+        occupied=empty((threads, listed // 64 + spacing), "int64"),
+        bins=empty((threads, 3, bins.widest + spacing), np.int32),
+        prefix=empty((threads, n_lanes, bins.widest + spacing), "int64"),
+        scores=empty((threads, bins.widest + spacing), "float64"),
+        jittered=empty((threads, bins.widest + spacing), "float64"),
+        missing=empty((threads, n_lanes + spacing), "int64"),
+    )
+    return scratch, BestSplit(
+        score=empty((runs, width + spacing, 1), "float64"),
+        split=empty((runs, width + spacing, 4), np.int32),
+        left=empty((runs, width + spacing, n_lanes), "int64"),
+        levels=empty((runs, width + spacing, bins.level_words), np.uint32),
+    )
+
+
+@inline
+def _first_feature(start: Any, run: int, runs: int) -> int:
+    """Runs take equal work, and so none has more than twice its share of the bins."""
+    n_features, n_bins = len(start) - 1, np.int64(start[-1])
+    low, high, overhead = 0, n_features, min(_BINS_WORTH_A_FEATURE, n_bins // n_features)
+    while low < high:
+        middle = (low + high) // 2
+        if (start[middle] + middle * overhead) * runs < (n_bins + n_features * overhead) * run:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@inline
+def _own_score(node: Node, rules: SplitParams) -> float:
+    score, n_outputs = 0.0, len(rules.l2)
+    for k in range(n_outputs):
+        g, h = node.total[k] * node.unit[k], node.total[n_outputs + k] * node.unit[n_outputs + k]
+        score += leaf_score(g, h, *terms(rules, node, k))
+    return score
+
+
+@kernel
+def search_features(
+    thread: int,
+    threads: int,
+    layout: Layout,
+    table: Cells,
+    columns: Bundles,
+    packed: Packed,
+    window: Window,
+    rules: SplitParams,
+    source: Any,
+    partial: Any,
+    partial_node: Any,
+    work: Workspace,
+    shared: Scratch,
+    found: BestSplit,
+) -> None:
+    runs, n_lanes, sparse = len(found.score), len(packed.unit), len(table.row_start) > 0
+    team, run, teams = thread // runs, thread % runs, threads // runs
+    low, high = _first_feature(layout.start, run, runs), _first_feature(layout.start, run + 1, runs)
+    begin, end = np.int64(layout.start[low]), np.int64(layout.start[high])
+    scratch = Scratch(
+        shared.cells[thread],
+        shared.occupied[thread],
+        shared.bins[thread],
+        shared.prefix[thread],
+        shared.scores[thread],
+        shared.jittered[thread],
+        shared.missing[thread],
+    )
+    for i in range(len(scratch.occupied)):
+        scratch.occupied[U(i)] = 0
+    for b in range(scratch.bins.shape[1]):
+        scratch.bins[0, U(b)] = b
+
+    for turn in range(window.size):
+        if turn // 2 % teams != team:
+            continue
+        i = turn ^ (source[turn & ~1] >= SUBTRACTED)  # such a node needs its sibling first
+        index, listed, deducts = window.first + i, source[i] == LISTED, source[i ^ 1] == DEDUCTED
+        node = Node(index, work.sums[index, 0], packed.unit, window.bounds[i])
+        best = BestSplit(
+            found.score[run, i], found.split[run, i], found.left[run, i], found.levels[run, i]
+        )
+        own = _own_score(node, rules)
+        best.score[0], best.split[FEATURE] = own + ROUNDING * abs(own), -1
+        rows = work.rows[work.nodes[index, BEGIN] : work.nodes[index, END]]
+        allowed = window.allowed[i if len(window.allowed) > 1 else 0]
+        if not listed:
+            complete(work, index, source[i], partial, partial_node, begin * n_lanes, end * n_lanes)
+        elif len(rows) < 2 - deducts:
+            continue
+        elif sparse:
+            list_sparse(table, packed, rows, begin, end, scratch.cells, scratch.occupied)
+
+        for feature in range(low, high):
+            first = np.int64(layout.start[feature])
+            n_bins = layout.start[feature + 1] - first
+            if listed:
+                at = first - begin if sparse else 0
+                if sparse:
+                    if not any_marked(scratch.occupied, at, at + n_bins):
+                        continue
+                    occupy(scratch.cells, scratch.occupied, at + layout.absent[feature], n_lanes)
+                elif allowed[feature] or deducts:
+                    list_dense(
+                        layout,
+                        table.by_feature,
+                        columns,
+                        packed,
+                        rows,
+                        feature,
+                        scratch.cells,
+                        scratch.occupied,
+                    )
+                cells = scratch.cells[at * n_lanes :]
+                bins = scratch.bins[1, : drain(scratch.occupied, at, at + n_bins, scratch.bins[1])]
+                if deducts:
+                    sibling = work.pool[work.nodes[window.first + (i ^ 1), SLOT]]
+                    _deduct(sibling[first * n_lanes :], cells, bins, n_lanes)
+            else:
+                cells = work.pool[work.nodes[index, SLOT], first * n_lanes :]
+                bins = scratch.bins[0, :n_bins]
+            if len(bins) < 2 or not allowed[feature]:
+                continue
+            if sparse:
+                _fill_absent(cells, bins, len(bins) == n_bins, layout.absent[feature], node.total)
+            n_values, categorical = layout.n_values[feature], layout.categorical[feature]
+            scan_feature(cells, bins, feature, n_values, categorical, node, rules, scratch, best)
+
+
+@inline
+def _deduct(histogram: Any, cells: Any, bins: Any, n_lanes: int) -> None:
+    for lane in range(0, n_lanes, 2):
+        for b in bins:
+            cell = b * n_lanes + lane
+            histogram[U(cell)] -= cells[U(cell)]
+            histogram[U(cell + 1)] -= cells[U(cell + 1)]
+
+
+@inline
+def _fill_absent(cells: Any, bins: Any, every_bin: bool, absent: int, total: Any) -> None:
+    """Rows with no entry are whatever the node holds beyond its entries."""
+    n_lanes = len(total)
+    for lane in range(0, n_lanes, 2):
+        if every_bin and n_lanes == 2:  # as constants, these let the loop vectorise
+            even, odd = _add_lanes(cells, bins, True, 2)
+        else:
+            even, odd = _add_lanes(cells[lane:], bins, False, n_lanes)
+        cells[absent * n_lanes + lane] += total[lane] - even
+        cells[absent * n_lanes + lane + 1] += total[lane + 1] - odd
+
+
+@inline
+def _add_lanes(cells: Any, bins: Any, every_bin: bool, n_lanes: int) -> tuple[int, int]:
+    even = odd = 0
+    for j in range(len(bins)):
+        cell = (j if every_bin else bins[U(j)]) * n_lanes
+        even, odd = even + cells[U(cell)], odd + cells[U(cell + 1)]
+    return even, odd
+
+
+@kernel
+def pick_best(
+    thread: int,
+    threads: int,
+    unit: Any,
+    window: Window,
+    rules: SplitParams,
+    found: BestSplit,
+    few_rows: float,
+    work: Workspace,
+    splits: Splits,
+) -> None:
+    """Choose among the runs of features, and free the histograms that no child will use."""
+    n_outputs = len(rules.l2)
+    for i in range(len(splits.gain)):
+        index, chosen = window.first + i, -1
+        for run in range(len(found.score) if i < window.size else 0):
+            if found.split[run, i, FEATURE] >= 0 and (
+                chosen < 0 or found.score[run, i, 0] > found.score[chosen, i, 0]
+            ):
+                chosen = run
+        if i < window.size and (
+            chosen < 0 or window.final[i] or node_size(work.nodes, index) <= few_rows
+        ):
+            release_slot(work, index)
+        split, exists = found.split[chosen, i], chosen >= 0
+        splits.feature[i], splits.missing_left[i] = (
+            exists * split[FEATURE],
+            exists * split[MISSING_LEFT],
+        )
+        splits.cut[i], splits.after[i], splits.gain[i] = (
+            exists * split[CUT],
+            exists * split[AFTER],
+            0,
+        )
+        for word in range(splits.levels.shape[1]):
+            splits.levels[i, word] = exists * found.levels[chosen, i, word]
+        sums = flat(splits.sums[i])
+        for lane in range(2 * n_outputs):
+            sums[lane] = sums[2 * n_outputs + lane] = 0
+        if not exists:
+            continue
+        total, left = work.sums[index, 0], found.left[chosen, i]
+        own = _own_score(Node(index, total, unit, window.bounds[i]), rules)
+        splits.gain[i] = found.score[chosen, i, 0] - own
+        for lane in range(len(unit)):
+            work.sums[index, 1, lane] = left[lane]
+        for lane in range(2 * n_outputs):
+            sums[lane] = left[lane] * unit[lane]
+            sums[2 * n_outputs + lane] = (total[lane] - left[lane]) * unit[lane]

@@ -1,0 +1,160 @@
+"""The best split of each node, from its whole histogram at once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxboost.data.bins import Bins
+from jaxboost.kernels.xla.bins import BLOCK_CELLS, map_blocks, sum_by_feature, take_block
+from jaxboost.kernels.xla.fixed_point import Int64
+from jaxboost.runtime.arrays import owners, ratio
+from jaxboost.tree.gain import (
+    RARE_LEVEL,
+    ROUNDING,
+    jitter_place,
+    leaf_score,
+    level_effect,
+    split_score,
+)
+from jaxboost.tree.protocol import SplitParams, Splits, Window
+
+_COPIES = 8  # of a block's histograms, in the temporaries
+
+
+def best_splits(
+    bins: Bins,
+    value: Callable[[Int64], Array],
+    histograms: Int64,
+    window: Window,
+    rules: SplitParams,
+) -> Splits:
+    """`histograms` is `(width, bins, lanes)`, and `value` turns its sums into floats."""
+    width, n_bins, lanes = histograms.low.shape
+    allowed = jnp.broadcast_to(window.allowed, (width, bins.n_features))
+
+    def of_nodes(first: Any, size: int) -> Splits:
+        histogram, *own = take_block(
+            (histograms, window.final, window.bounds, allowed), first, size
+        )
+        return _search(bins, value, histogram, Window(window.first + first, size, *own), rules)
+
+    block = BLOCK_CELLS // (_COPIES * n_bins * lanes)
+    return map_blocks(of_nodes, width, block, used=window.size)
+
+
+def _search(
+    bins: Bins,
+    value: Callable[[Int64], Array],
+    histogram: Int64,
+    window: Window,
+    rules: SplitParams,
+) -> Splits:
+    layout, (width, n_bins, _), k = bins.layout, histogram.low.shape, len(rules.l2)
+    slot, feature = jnp.arange(width), owners(layout.start, n_bins)
+    local = jnp.arange(n_bins, dtype=jnp.int32) - layout.start[feature]
+    usable = (local < layout.n_values[feature]) & histogram.nonzero().any(axis=2)
+    total = histogram[:, : bins.widest].only(feature[: bins.widest, None] == 0)
+    total = total.reduce(lambda limbs: limbs.sum(1, jnp.uint32), min(bins.widest, n_bins))
+    if bins.level_words:
+        usable, order = _order_levels(bins, value(histogram), value(total), usable, rules)
+        histogram, usable = histogram[slot[:, None], order], usable[slot[:, None], order]
+        local = local[order]
+    local, cells = jnp.broadcast_to(local, usable.shape), histogram.only(usable[..., None])
+    running = cells.cumsum(axis=1)  # it may wrap around between features, and unwraps here
+    prefix = running - (running - cells)[:, layout.start[feature]]
+    missing = total[:, None] - prefix[:, layout.start[1:] - 1]
+
+    # Candidates run by feature, then by side for missing values, then by cut. The first wins a tie.
+    f = jnp.repeat(feature, 2)
+    place = jnp.arange(2 * n_bins) - layout.start[f]
+    missing_left = place >= layout.start[f + 1]
+    place = jnp.where(missing_left, place - jnp.diff(layout.start)[f], place)
+    left = prefix[:, place] + missing[:, f].only(missing_left[:, None])
+    left, right = value(left), value(total[:, None] - left)
+    terms = rules.l1, rules.l2, window.bounds[:, None, 0], window.bounds[:, None, 1]
+    direction = 0
+    if len(rules.monotone):  # a cut that parts only the missing values has no order to keep
+        ordered = (prefix[:, place] + missing[:, f] - total[:, None]).nonzero().any(axis=2)
+        direction = rules.monotone[f] * ordered[..., None]
+    score = split_score(_pair(left, k), _pair(right, k), terms, direction).sum(-1)
+    if bins.level_words:
+        n_levels = sum_by_feature(bins, usable.astype(jnp.int32)) * layout.categorical
+        score -= rules.level_cost * jnp.maximum(n_levels - 2, 0)[:, f]
+    own = leaf_score(*_pair(value(total[:, None]), k), *terms).sum(-1)
+
+    covers = [(_pair(side, k)[1] * rules.cover_weight).sum(-1) for side in (left, right)]
+    least = jnp.minimum(*covers)
+    valid = usable[:, place] & window.allowed[:, f] & (least >= rules.min_cover) & (least > 0)
+    valid &= jnp.arange(2 * n_bins) < 2 * layout.start[-1]
+    if left.shape[-1] > 2 * k:
+        valid &= jnp.minimum(left[..., -1], right[..., -1]) >= rules.min_rows
+    if len(rules.jitter):
+        at = jitter_place(window.first + slot[:, None], f, local[:, place])
+        jittered = jnp.where(valid, score + rules.jitter[at] * ~layout.categorical[f], -jnp.inf)
+        valid &= _is_highest(jittered, 2 * f + missing_left, 2 * bins.n_features)
+    valid &= score > own + ROUNDING * jnp.abs(own)
+    best = jnp.argmax(jnp.where(valid, score, -jnp.inf), axis=1)
+
+    found, f, place = valid[slot, best], f[best], place[best]
+    any_missing = missing[slot, f].nonzero().any(axis=1)
+    side = jnp.where(any_missing, missing_left[best], (covers[0] > covers[1])[slot, best])
+    own_bins, beyond = usable & (feature == f[:, None]), jnp.arange(n_bins) > place[:, None]
+    after = local[slot, jnp.argmax(own_bins & beyond, axis=1)]
+    against = own_bins & (beyond == side[:, None]) & layout.categorical[f, None]
+    bit = jnp.where(against, jnp.uint32(1) << (local & 31).astype(jnp.uint32), 0)
+    levels = jnp.zeros((width, bins.level_words), jnp.uint32)
+    sums = jnp.stack([left[slot, best, : 2 * k], right[slot, best, : 2 * k]], axis=1)
+    splits = Splits(
+        gain=(score - own)[slot, best],
+        feature=f,
+        cut=local[slot, place],
+        after=jnp.where((own_bins & beyond).any(axis=1), after, layout.n_values[f]),
+        missing_left=side,
+        levels=levels.at[slot[:, None], local >> 5].add(bit, mode="drop")
+        if levels.size
+        else levels,
+        sums=sums.reshape(width, 2, 2, k),
+    )
+    return Splits(*(jnp.where(found, part.T, jnp.zeros_like(part.T)).T for part in splits))
+
+
+def _is_highest(score: Float[Array, "w cuts"], run: Int[Array, " cuts"], n_runs: int) -> Array:
+    score = lax.optimization_barrier(score)  # computed twice, it might round two ways
+    return (
+        score == jnp.full((len(score), n_runs), -jnp.inf, score.dtype).at[:, run].max(score)[:, run]
+    )
+
+
+def _pair(lanes: Float[Array, "... lanes"], k: int) -> tuple[Array, Array]:
+    return lanes[..., :k], lanes[..., k : 2 * k]
+
+
+def _order_levels(
+    bins: Bins,
+    cells: Float[Array, "w bins lanes"],
+    total: Float[Array, "w lanes"],
+    usable: Bool[Array, "w bins"],
+    rules: SplitParams,
+) -> tuple[Bool[Array, "w bins"], Int[Array, "w bins"]]:
+    """Drop the rare levels. Sort the rest by the output that they explain best."""
+    feature, k = owners(bins.layout.start, bins.n_bins), len(rules.l2)
+    categorical, (g, h) = bins.layout.categorical[feature], _pair(cells, k)
+    usable &= ~categorical | (ratio(h, rules.average).mean(-1) >= RARE_LEVEL)
+    effect, explained = level_effect(g, h, *_pair(total[:, None], k), rules.average)
+    chosen = _best_output(bins, feature, explained * usable[..., None])
+    key = jnp.take_along_axis(effect, chosen[:, feature, None], axis=-1)[..., 0]
+    key = jnp.where(categorical, jnp.where(usable, key, jnp.inf), 0)
+    return usable, jnp.lexsort((key, jnp.broadcast_to(feature, key.shape)))
+
+
+def _best_output(
+    bins: Bins, feature: Int[Array, " bins"], explained: Float[Array, "w bins k"]
+) -> Int[Array, "w features"]:
+    """Summed in integers. A GPU adds floats in any order, and shards must break a tie alike."""
+    peak = jnp.zeros((len(explained), bins.n_features), explained.dtype)
+    peak = peak.at[:, feature].max(explained.max(axis=-1))
+    share = ratio(explained, peak[:, feature, None]) * (2**30 // bins.widest)
+    return sum_by_feature(bins, share.astype(jnp.int32)).argmax(-1)

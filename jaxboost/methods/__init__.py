@@ -1,0 +1,1 @@
+"""Methods that are built from `init` and `step`."""

@@ -1,0 +1,206 @@
+"""Derivatives that a Newton step can trust, whatever the loss's own are.
+
+The *reach* is the loss's own unit of length: move every row downhill by that distance, and the
+total slope halves. Curvature is floored so that no step exceeds a fixed number of reaches.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxboost.objective.derivatives import differentiate
+from jaxboost.objective.implicit import as_root, solve_each, undifferentiated
+from jaxboost.objective.line_search import FARTHEST, find_crossing, slopes_along
+from jaxboost.objective.objective import Objective, finite_or_zero
+from jaxboost.runtime.arrays import ratio
+from jaxboost.runtime.cached_jit import cached_jit
+
+_REACHES_PER_STEP = 16.0
+_KINK_WIDTH = 3.0  # in reaches
+_OCTAVES, _HALVINGS = 10, 6  # of the search for a row's own minimum, around 8 reaches
+_OUTPUTS_MOVED_APART = 16
+_MOST_THINNING = 8  # of the sample, as each row of many outputs costs more
+_PERIOD = 16
+_LINEAR = 1e-3
+
+
+class Safeguards(NamedTuple):
+    """What is known of the loss near the current scores.
+
+    Attributes:
+        quadratic: Whether the curvature predicted every row's slope one reach away.
+        kinked: Whether it missed most of the change in slope.
+        poor: Whether the last Newton step that was tried missed the minimum by much.
+        unfitted: The share of the squared gradients that the last round's splits left unexplained.
+    """
+
+    reach: Float[Array, " k"]
+    quadratic: Bool[Array, " k"]
+    kinked: Bool[Array, " k"]
+    poor: Bool[Array, ""]
+    unfitted: Float[Array, ""]
+
+
+@cached_jit(static_argnums=(0, 1))
+def unmeasured(n_outputs: int, dtype: Any) -> Safeguards:
+    unknown = jnp.zeros(n_outputs, bool)
+    return Safeguards(
+        jnp.ones(n_outputs, dtype), unknown, unknown, jnp.bool_(False), jnp.zeros((), dtype)
+    )
+
+
+def is_due(round_index: Array) -> Bool[Array, ""]:
+    """The loss changes fastest at the start, so measure then, and now and again after it."""
+    return (round_index % _PERIOD == 0) | (round_index & (round_index - 1) == 0)
+
+
+def is_trial_due(round_index: Array) -> Bool[Array, ""]:
+    """Trying a Newton step on the true loss takes a pass over all rows, so it is done less."""
+    return (round_index % (2 * _PERIOD) == 0) | (round_index == _PERIOD // 4)
+
+
+class _Point(NamedTuple):
+    objective: Objective
+    scores: Float[Array, "k n"]
+    g: Float[Array, "k n"]
+    h: Float[Array, "k n"]
+
+    def slopes(
+        self, distance: Float[Array, "k #n"], moved: Bool[Array, " k"]
+    ) -> Float[Array, "k n"]:
+        """After moving some outputs of every row downhill."""
+        direction = -jnp.sign(self.g) * moved[:, None]
+        return slopes_along(*self.objective.evaluate(self.scores + distance * direction), direction)
+
+    def excess(self, distance: Float[Array, " k"], moved: Bool[Array, " k"]) -> Float[Array, " k"]:
+        """Zero at the reach. A row past its minimum counts as flat, so a few cannot decide."""
+        left = jnp.minimum(self.slopes(distance[:, None], moved), 0)
+        return (left + jnp.abs(self.g) / 2).sum(axis=1) * moved
+
+
+def _blocks(n_outputs: int) -> Bool[Array, "blocks k"]:
+    """The outputs that move together: each alone, unless there are too many."""
+    if n_outputs <= _OUTPUTS_MOVED_APART:
+        return jnp.eye(n_outputs, dtype=bool)
+    return jnp.ones((1, n_outputs), bool)
+
+
+def measure(objective: Objective, scores: Float[Array, "k n"], last: Safeguards) -> Safeguards:
+    objective, scores = objective.sampled(scores, stride=min(_MOST_THINNING, len(scores) // 2 or 1))
+    point = _Point(objective, scores, *differentiate(objective, scores))
+    reach, quadratic, kinked = undifferentiated(_survey, point, last.reach)
+
+    def excess(reach: Array, point: _Point) -> Array:
+        return lax.map(lambda moved: point.excess(reach, moved), _blocks(len(reach))).sum(axis=0)
+
+    reach = jnp.where(reach > 0, as_root(excess, solve_each, reach, point), last.reach)
+    return last._replace(reach=reach, quadratic=quadratic, kinked=kinked)
+
+
+def _survey(point: _Point, guess: Float[Array, " k"]) -> tuple[Array, Array, Array]:
+    size, h = jnp.abs(point.g), point.h
+    half, tolerance = size.sum(axis=1) / 2, float(np.finfo(size.dtype).eps) ** 0.6
+
+    def survey_block(moved: Array) -> tuple[Array, Array, Array]:
+        reach = find_crossing(
+            lambda distance: point.excess(distance, moved),
+            -half * moved,
+            guess,
+            flat=tolerance * half,
+            tolerance=tolerance,
+            max_trials=60,
+        ).distance
+        # Rows whose own loss falls for ever may keep the slope from halving. That is no length.
+        found = reach <= FARTHEST
+        reach, moved = jnp.where(found, reach, 0), moved & found
+        # A little beyond it, since a kinked loss may have its very kinks at the reach.
+        distance = 1.25 * reach[:, None]
+        actual, expected = finite_or_zero(point.slopes(distance, moved)) + size, h * distance
+        linear = (jnp.abs(actual - expected) <= _LINEAR * expected + 1e-5 * size) & (h > 0)
+        missed = jnp.maximum(actual - 4 * jnp.abs(expected), 0).sum(axis=1)
+        kinked = 2 * missed > jnp.abs(actual).sum(axis=1)
+        return reach * moved, (linear | (size == 0)).all(axis=1) & moved, kinked & moved
+
+    reach, quadratic, kinked = lax.map(survey_block, _blocks(len(size)))
+    return reach.sum(axis=0), quadratic.any(axis=0), kinked.any(axis=0)
+
+
+def safe_derivatives(
+    objective: Objective,
+    scores: Float[Array, "k n"],
+    g: Float[Array, "k n"],
+    h: Float[Array, "k n"],
+    guards: Safeguards,
+) -> tuple[Float[Array, "k n"], Float[Array, "k n"]]:
+    """The gradient to choose splits by, and the curvature for both splits and leaves."""
+    reach, kinked = guards.reach[:, None], guards.kinked[:, None]
+    floor = jnp.abs(g) * (1 / (_REACHES_PER_STEP * reach))
+    h = jnp.where(guards.quadratic[:, None] & (h > 0), h, jnp.maximum(h, floor))
+    if objective.coupled:
+        return g, h
+
+    def round_off_kinks() -> tuple[Array, Array]:
+        # A kinked loss's gradient does not say how far a row has to go. Rows near their minimum
+        # should count for little, and those far from it should be free to move a long way.
+        distance = undifferentiated(_own_distances, _Point(objective, scores, g, h), guards)
+        length = jnp.hypot(distance, _KINK_WIDTH)
+        floored = h * (_REACHES_PER_STEP * reach) <= 1.001 * jnp.abs(g)
+        secant = h * jnp.minimum(1, _REACHES_PER_STEP / (2 * length))
+        # A leaf's outputs share one line search, so beside a smooth one the step must be realistic.
+        secant *= jnp.where(kinked.all(), 1, _REACHES_PER_STEP / _KINK_WIDTH)
+        return jnp.where(kinked, g * (distance / length), g), jnp.where(kinked & floored, secant, h)
+
+    return lax.cond(kinked.any(), round_off_kinks, lambda: (g, h))
+
+
+def _own_distances(point: _Point, guards: Safeguards) -> Float[Array, "k n"]:
+    """How many reaches each row is from its own minimum, roughly."""
+
+    def halve(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        distance, factor = state
+        short = point.slopes(guards.reach[:, None] * distance, guards.kinked) < 0
+        return distance * jnp.where(short, factor, 1 / factor), jnp.sqrt(factor)
+
+    first = jnp.full_like(point.g, 8), jnp.full((), 2 ** (_OCTAVES / 2), point.g.dtype)
+    return lax.fori_loop(0, _HALVINGS * guards.kinked.any(), halve, first)[0]
+
+
+def constant_curvature(
+    g: Float[Array, "k n"], weight: Float[Array, " n"], guards: Safeguards
+) -> Float[Array, "k n"]:
+    """Least squares on the gradient, scaled so that an average row's step is two reaches."""
+    return ratio(jnp.abs(g).sum(axis=1), 2 * guards.reach * weight.sum())[:, None] * weight
+
+
+class RowScale(NamedTuple):
+    """The scale of one row.
+
+    Attributes:
+        average: The mean curvature.
+        low: The harmonic mean of the curvatures that are positive.
+        chance: The mean g² over `average`, which is the gain of a split that fits only noise.
+    """
+
+    average: Float[Array, " k"]
+    low: Float[Array, " k"]
+    chance: Float[Array, " k"]
+
+
+def row_scale(objective: Objective, g: Float[Array, "k n"], h: Float[Array, "k n"]) -> RowScale:
+    def over(rows: Objective, g: Array, h: Array) -> RowScale:
+        n = (rows.weight > 0).sum().astype(h.dtype)
+        average = jnp.abs(h).sum(axis=1) / n
+        scale = ratio(1.0, average)[:, None]
+        counted = h * scale > 1e-12
+        low = average * ratio(
+            counted.sum(axis=1).astype(h.dtype), ratio(1.0, h * scale * counted).sum(axis=1)
+        )
+        return RowScale(average, low, (g * scale * g).sum(axis=1) / n)
+
+    estimate = over(*objective.sampled(g, h))
+    if objective.sample is None:
+        return estimate
+    return lax.cond((estimate.chance > 0).all(), lambda: estimate, lambda: over(objective, g, h))

@@ -1,0 +1,188 @@
+"""A user's function, traced once, as a pytree that compiled code can be cached on.
+
+Caching on the function's identity would train the wrong loss once a global that it reads has
+changed, and would recompile for an equal function defined anew. So every fit traces it again.
+Arrays that it closes over become leaves, and what it computes becomes the static key.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.core
+import numpy as np
+from jax.extend.core import Literal
+from jax.tree_util import register_dataclass
+
+from jaxboost.runtime.arrays import static
+
+_JAX = str(Path(jax.__file__).parent / "_src")
+_WRAPPERS = "custom_derivatives.py", "solves.py"  # the rules in these files call the user's
+_REMEMBERED = 256
+_DERIVED: dict[tuple, "Program | None"] = {}
+
+Visit = Callable[[Any, list[Any], Any], Any]
+
+
+@dataclass(frozen=True)
+class Program:
+    """It is `keepable` on disk if it holds no array, and its digest means the same everywhere."""
+
+    digest: bytes
+    jaxpr: Any = field(compare=False, repr=False)
+    results: Any = field(compare=False, repr=False)
+    keepable: bool = field(default=False, compare=False)
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Traced:
+    """Callable with arguments of the shapes that it was traced on."""
+
+    constants: list[Any]
+    program: Program = static()
+
+    def __call__(self, *args: Any) -> Any:
+        results = jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(self.program.results), results)
+
+
+def trace(fn: Callable[..., Any], *args: Any) -> Traced:
+    """`args` are pytrees of arrays or of their shapes."""
+    # A new lambda misses JAX's cache.
+    closed, results = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
+    text = f"{closed.jaxpr}{jax.tree.structure((args, results))}"
+    program = Program(hashlib.sha256(text.encode()).digest(), closed.jaxpr, results)
+    keepable = " at 0x" not in text and not any(map(_hides_code, _equations(closed.jaxpr)))
+    program = replace(program, keepable=keepable)
+    return Traced(list(closed.consts), _with_values(program, list(_values(closed.jaxpr))))
+
+
+def with_key_of(derive: Callable[..., Traced | None], fn: Traced, *args: Any) -> Traced | None:
+    """Add `derive(fn, *args)` to the key, as a jaxpr does not show its custom derivative rules.
+
+    That takes half as long as a small fit, so it is remembered if the rules are all JAX's own.
+    """
+    rules = _custom_rules(fn.program.jaxpr)
+    key = derive, fn.program.digest, *rules
+    program = _DERIVED.get(key) or _combined(fn, derive(fn, *args))
+    if all(rules):
+        if len(_DERIVED) >= _REMEMBERED:
+            _DERIVED.clear()
+        _DERIVED[key] = program
+    if program is None:
+        return None
+    return Traced(fn.constants, replace(program, jaxpr=fn.program.jaxpr))
+
+
+def _combined(fn: Traced, other: Traced | None) -> Program | None:
+    if other is None:
+        return None
+    keepable = fn.program.keepable and other.program.keepable
+    both = Program(fn.program.digest + other.program.digest, None, fn.program.results, keepable)
+    return _with_values(both, [c for c in other.constants if not isinstance(c, jax.core.Tracer)])
+
+
+def _with_values(program: Program, values: list[Any]) -> Program:
+    """Add values that are compiled into the program to its digest."""
+    digest = hashlib.sha256(b"".join([program.digest, *map(_to_bytes, values)])).digest()
+    keepable = program.keepable and all(np.size(value) <= 1 for value in values)
+    return replace(program, digest=digest, keepable=keepable)
+
+
+def _custom_rules(jaxpr: Any) -> list[str | None]:
+    """Where in JAX each custom derivative rule is written, or None if it may be the user's."""
+    rules = []
+    for equation in _equations(jaxpr):
+        name = equation.primitive.name
+        if ("custom" in name and name != "custom_vmap_call") or _hides_code(equation):
+            rule = equation.params.get("jvp_jaxpr_fun")
+            place = rule.debug_info.func_src_info if rule else ""
+            own = _JAX in place and not any(file in place for file in _WRAPPERS)
+            rules.append(place if own else None)
+    return rules
+
+
+def _hides_code(equation: Any) -> bool:
+    """Whether it may run code of the user's that no jaxpr shows, as `lax.custom_root` does."""
+    if equation.primitive.name != "call_hi_primitive":
+        return False
+    return not type(equation.params["_prim"]).__module__.startswith("jax._src.numpy")
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in _inner_jaxprs(equation):
+            yield from _equations(inner)
+
+
+def _to_bytes(value: Any) -> bytes:
+    is_key = jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(value) if is_key else value).tobytes()
+
+
+def _inner_jaxprs(equation: Any) -> list[Any]:
+    values = [
+        v
+        for value in equation.params.values()
+        for v in (value if isinstance(value, tuple) else [value])
+    ]
+    return [value for value in values if hasattr(value, "eqns")]
+
+
+def _values(jaxpr: Any) -> Iterator[Any]:
+    """What a printed jaxpr rounds or leaves out: literals, and inner jaxprs' constants."""
+    for variable in [*jaxpr.outvars, *(v for equation in jaxpr.eqns for v in equation.invars)]:
+        if isinstance(variable, Literal):
+            yield variable.val
+    for equation in jaxpr.eqns:
+        for inner in _inner_jaxprs(equation):
+            yield from getattr(inner, "consts", ())
+            yield from _values(getattr(inner, "jaxpr", inner))
+
+
+def uses_primitive(jaxpr: Any, names: set[str]) -> bool:
+    return any(equation.primitive.name in names for equation in _equations(jaxpr))
+
+
+def largest_array(jaxpr: Any) -> tuple[int, ...]:
+    """The shape of the largest array that any step makes."""
+    shapes: list[tuple[int, ...]] = [()]
+    for equation in jaxpr.eqns:
+        shapes += [getattr(variable.aval, "shape", ()) for variable in equation.outvars]
+        shapes += map(largest_array, _inner_jaxprs(equation))
+    return max(shapes, key=math.prod)
+
+
+def depends_on_first_argument(traced: Traced) -> bool:
+    jaxpr = traced.program.jaxpr
+    reached = {id(jaxpr.invars[0])}
+    for equation in jaxpr.eqns:
+        if any(id(variable) in reached for variable in equation.invars):
+            reached.update(map(id, equation.outvars))
+    return any(id(variable) in reached for variable in jaxpr.outvars)
+
+
+def interpret(closed: Any, arguments: Any, visit: Visit = lambda *seen: seen[-1]) -> list[Any]:
+    """Jitted calls are opened up. `visit(equation, inputs, result)` gives the result to use."""
+    jaxpr = closed.jaxpr
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments], strict=True))
+
+    def read(variables: Any) -> list[Any]:
+        return [v.val if isinstance(v, Literal) else known[v] for v in variables]
+
+    for equation in jaxpr.eqns:
+        primitive, inputs = equation.primitive, read(equation.invars)
+        if primitive.name == "jit":
+            results = interpret(equation.params["jaxpr"], inputs, visit)
+        else:
+            results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+            results = results if primitive.multiple_results else [results]
+            results = [visit(equation, inputs, result) for result in results]
+        known.update(zip(equation.outvars, results, strict=True))
+    return read(jaxpr.outvars)
