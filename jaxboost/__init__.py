@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 from jaxboost import losses, metrics, plots
 from jaxboost.boosting.callbacks import Progress
 from jaxboost.boosting.fit import fit
+from jaxboost.boosting.training import Training
 from jaxboost.data.dataset import Data
 from jaxboost.losses import Loss, likelihood
 from jaxboost.methods.adaboost import AdaBoost, adaboost
 from jaxboost.methods.cv import CrossValidation, cv
 from jaxboost.methods.influence import influence
-from jaxboost.methods.own_loop import Training, init, step
+from jaxboost.methods.own_loop import init, step
 from jaxboost.methods.refit import refit
 from jaxboost.metrics import Metric
 from jaxboost.model.model import Model, load

@@ -3,19 +3,28 @@
 import difflib
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import ArrayLike, Float, PyTree, UInt32
 
-from jaxboost.runtime.arrays import as_real, is_traced
+from jaxboost.runtime.arrays import AnyArray, as_real, is_traced
 
 MAX_OUTPUTS = 10_000
 MAX_FEATURES = 100_000_000
 MAX_SCORES = 2**31 - 1  # rows times outputs, as JAX and the kernels index with int32
 MAX_WORKING_BYTES = 16 << 30  # for the trees of one round, or for one array inside a loss
+
+if TYPE_CHECKING:
+    from optax import GradientTransformation
+
+    from jaxboost.model.model import Model
+
+Number = Float[AnyArray, ""]
 
 
 @dataclass(frozen=True)
@@ -130,7 +139,7 @@ class Params:
     """Checked parameters. As a pytree it keeps the traced and static ones, and drops the rest."""
 
     n_estimators: int = _parameter(100, HOST, _integer(0), "The number of rounds.")
-    learning_rate: Any = _parameter(
+    learning_rate: ArrayLike | Callable[[int], ArrayLike] = _parameter(
         0.1,
         HOST,
         _checked_in_use(
@@ -159,7 +168,7 @@ class Params:
         _choice("multi_output_tree", "one_output_per_tree"),
         "One tree with a vector in each leaf, or a tree for each output.",
     )
-    base_score: Any = _parameter(
+    base_score: ArrayLike | None = _parameter(
         None,
         HOST,
         _checked_in_use("None, a number or one for each output"),
@@ -184,70 +193,78 @@ class Params:
     max_bin: int = _parameter(
         256, STATIC, _integer(2, 65_536), "The most bins of a numeric feature, missing included."
     )
-    reg_lambda: Any = _parameter(
+    reg_lambda: Number | None = _parameter(
         "auto", TRACED, _AMOUNT_OR_AUTO, "The L2 penalty on leaves. `'auto'` follows the curvature."
     )
-    reg_alpha: Any = _parameter(0.0, TRACED, _AMOUNT, "The L1 penalty on leaves.")
-    gamma: Any = _parameter(0.0, TRACED, _AMOUNT, "The least gain of a split, in G²/(H+λ).")
-    min_child_weight: Any = _parameter(
+    reg_alpha: Number = _parameter(0.0, TRACED, _AMOUNT, "The L1 penalty on leaves.")
+    gamma: Number = _parameter(0.0, TRACED, _AMOUNT, "The least gain of a split, in G²/(H+λ).")
+    min_child_weight: Number | None = _parameter(
         "auto",
         TRACED,
         _AMOUNT_OR_AUTO,
         "The least curvature in a child, summed over outputs. `'auto'` follows the curvature.",
     )
-    path_smooth: Any = _parameter(
+    path_smooth: Number | None = _parameter(
         "auto",
         TRACED,
         _AMOUNT_OR_AUTO,
         "Shrinks a split's effect as if this many rows, times the unexplained share, showed none.",
     )
-    random_strength: Any = _parameter(
+    random_strength: Number | None = _parameter(
         "auto",
         TRACED,
         _AMOUNT_OR_AUTO,
         "Noise in the choice among one feature's thresholds, in units of a chance gain.",
     )
-    min_child_samples: Any = _parameter(
+    min_child_samples: Number | None = _parameter(
         1,
         TRACED,
         _real("an integer, at least 0", lambda x: x >= 0 and x == int(x), off=(0, 1)),
         "The fewest sampled rows of positive weight in a child.",
     )
-    max_delta_step: Any = _parameter(
+    max_delta_step: Number = _parameter(
         0.0, TRACED, _AMOUNT, "The largest leaf value before the learning rate, or 0 for no limit."
     )
-    scale_pos_weight: Any = _parameter(
+    scale_pos_weight: Number | None = _parameter(
         1.0,
         HOST,
         _real("a number above 0", lambda x: 0 < x < math.inf, off=(1,)),
         "Multiplies the training weight of rows whose label is 1.",
     )
-    subsample: Any = _parameter(1.0, TRACED, _FRACTION, "The share of rows, or groups, in a tree.")
+    subsample: Number | None = _parameter(
+        1.0, TRACED, _FRACTION, "The share of rows, or groups, in a tree."
+    )
     sampling_method: str = _parameter(
         "uniform",
         STATIC,
         _choice("uniform", "gradient_based"),
         "Draw rows evenly, or favour large gradients and weight the draws to match.",
     )
-    colsample_bytree: Any = _parameter(1.0, TRACED, _FRACTION, "The share of features in a tree.")
-    colsample_bylevel: Any = _parameter(1.0, TRACED, _FRACTION, "The share of those in a level.")
-    colsample_bynode: Any = _parameter(1.0, TRACED, _FRACTION, "The share of those in a node.")
+    colsample_bytree: Number | None = _parameter(
+        1.0, TRACED, _FRACTION, "The share of features in a tree."
+    )
+    colsample_bylevel: Number | None = _parameter(
+        1.0, TRACED, _FRACTION, "The share of those in a level."
+    )
+    colsample_bynode: Number | None = _parameter(
+        1.0, TRACED, _FRACTION, "The share of those in a node."
+    )
     num_parallel_tree: int = _parameter(
         1, STATIC, _integer(1, 100_000), "The trees that are grown side by side and averaged."
     )
-    monotone_constraints: Any = _parameter(
+    monotone_constraints: Mapping | Sequence | None = _parameter(
         None,
         HOST,
         _checked_in_use("None, a dict by column or a list", traceable=False),
         "1, -1 or 0 for a raw score that rises, falls or is free; or a list of them by output.",
     )
-    interaction_constraints: Any = _parameter(
+    interaction_constraints: Sequence | None = _parameter(
         None,
         HOST,
         _checked_in_use("None or lists of columns", traceable=False),
         "The features on a path from the root must all be in one list.",
     )
-    eval_metric: Any = _parameter(
+    eval_metric: Sequence | Callable | str | None = _parameter(
         None,
         HOST,
         _checked_in_use("None, a name, a function, a `Metric` or a list of them"),
@@ -259,28 +276,28 @@ class Params:
         _integer(1, optional=True),
         "Stop after this many rounds with no improvement on the last evaluation set.",
     )
-    loss_params: Any = _parameter(
+    loss_params: PyTree = _parameter(
         None,
         HOST,
         _checked_in_use("None or a pytree of arrays"),
         "Where the loss's own parameters start. The loss and the link get them as `params`.",
     )
-    optimizer: Any = _parameter(
+    optimizer: "GradientTransformation | None" = _parameter(
         None,
         HOST,
         _checked_in_use("None or an optax optimiser"),
         "Moves `loss_params` once a round. By default, `optax.adam(0.05)`.",
     )
-    init_model: Any = _parameter(
+    init_model: "Model | None" = _parameter(
         None, HOST, _checked_in_use("None or a `Model`"), "A model to add `n_estimators` rounds to."
     )
-    callbacks: Any = _parameter(
+    callbacks: tuple[Callable, ...] = _parameter(
         None,
         HOST,
         Range("None or a list of functions", _callbacks),
         "Each gets a `Progress` for every round, and returns True to stop.",
     )
-    random_state: Any = _parameter(
+    random_state: UInt32[AnyArray, ""] = _parameter(
         0, TRACED, Range("an integer or a JAX key", _seed), "Seeds all sampling. None means 0."
     )
     n_jobs: int | None = _parameter(
@@ -295,24 +312,30 @@ class Params:
         _choice("auto", "numba", "xla", "xla-scatter", "xla-matmul", "cuda"),
         "`'auto'` is Numba on a CPU, and the portable XLA kernels elsewhere. `'cuda'` is opt-in.",
     )
-    device: Any = _parameter(
+    device: jax.Device | str | None = _parameter(
         None,
         HOST,
         _checked_in_use("None, a `jax.Device` or a name such as 'cpu' or 'cuda:1'", False),
         "Where to train. By default where JAX has put X, or else on its default device.",
     )
-    mesh: Any = _parameter(
+    mesh: Mesh | None = _parameter(
         None,
         HOST,
         Range("None or a `jax.sharding.Mesh`", _mesh),
         "Devices that share out the rows. By default those of X, if it is sharded.",
     )
-    verbose: Any = _parameter(
+    verbose: int | str = _parameter(
         "auto",
         HOST,
         Range("'auto' or an integer, at least 0", _verbosity),
         "`'auto'` shows a bar after two seconds, `n` every nth round and the last, 0 nothing.",
     )
+
+    def leaf_width(self, n_outputs: int) -> int:
+        return n_outputs if self.multi_strategy == "multi_output_tree" else 1
+
+    def trees_per_round(self, n_outputs: int) -> int:
+        return self.num_parallel_tree * n_outputs // self.leaf_width(n_outputs)
 
     def tree_flatten(self) -> tuple[tuple, tuple]:
         leaves = tuple(getattr(self, name) for name in _NAMES[TRACED])

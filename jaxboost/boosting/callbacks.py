@@ -1,6 +1,7 @@
 """What users see of a fit while it runs: a bar, log lines and callbacks."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from jaxboost.boosting.training import Record
+from jaxboost.boosting.training import Setup
 from jaxboost.model.model import Model
 
 _BAR_DELAY_SECONDS = 2.0
@@ -25,19 +26,20 @@ class Progress:
 
     iteration: int
     values: dict[str, dict[str, float]]
-    _record: Record
+    _model_after: Callable[[int], Model]
 
     @cached_property
     def model(self) -> Model:
         """The model so far."""
-        return self._record.model(self.iteration + 1)
+        return self._model_after(self.iteration + 1)
 
 
 class Reporter:
     """Rounds arrive a chunk at a time, and are reported one by one."""
 
-    def __init__(self, record: Record) -> None:
-        self.record, self.n_rounds, params = record, record.first_round, record.params
+    def __init__(self, setup: Setup, model_after: Callable[[int], Model]) -> None:
+        self.setup, self.model_after, params = setup, model_after, setup.params
+        self.n_rounds = setup.first_round
         self.period = 0 if params.verbose == "auto" else int(params.verbose)
         self.unprinted: Progress | None = None
         self.bar = tqdm(
@@ -57,9 +59,9 @@ class Reporter:
 
     def report(self, values: np.ndarray) -> bool:
         """Returns whether a callback asked to stop."""
-        callbacks, first = self.record.params.callbacks, self.n_rounds
+        callbacks, first = self.setup.params.callbacks, self.n_rounds
         for row in values if callbacks or self.period else ():
-            progress = Progress(self.n_rounds, self._named(row), self.record)
+            progress = Progress(self.n_rounds, self._named(row), self.model_after)
             self.n_rounds, self.unprinted = self.n_rounds + 1, progress
             if self.period and progress.iteration % self.period == 0:
                 self._print()
@@ -69,7 +71,7 @@ class Reporter:
         self.n_rounds = first + len(values)
         if len(values):
             self.bar.set_postfix_str(_describe(self._named(values[-1])), refresh=False)
-        if first == self.record.first_round:  # compiling says nothing of the time that is left
+        if first == self.setup.first_round:  # compiling says nothing of the time that is left
             self.bar.n = self.bar.last_print_n = self.bar.initial = len(values)
             self.bar.start_t = self.bar.last_print_t = time.time()
         else:
@@ -82,8 +84,8 @@ class Reporter:
         self.unprinted = None
 
     def _named(self, values: np.ndarray) -> dict[str, dict[str, float]]:
-        sets = zip(self.record.setup.labels, values.tolist(), strict=True)
-        return {name: dict(zip(labels, row, strict=True)) for (name, labels), row in sets}
+        sets = zip(self.setup.sets, values.tolist(), strict=True)
+        return {name: dict(zip(self.setup.labels, row, strict=True)) for name, row in sets}
 
 
 def _describe(values: dict[str, dict[str, float]]) -> str:

@@ -10,6 +10,7 @@ from scipy import sparse
 
 from jaxboost.model.spec import fill_missing
 from jaxboost.runtime.arrays import (
+    AnyArray,
     aligned_zeros,
     as_real,
     is_traced,
@@ -24,47 +25,37 @@ _BLOCK_CELLS = 1 << 16
 
 
 class Standardisation(NamedTuple):
-    """How the training features were standardised.
+    """How the training features were standardised."""
 
-    Attributes:
-        varies: A constant column has no coefficient to learn, and a scale of 1.
-        full: The columns that are held dense, or None if X is dense.
-    """
-
-    centre: Float[Array, " f"]
-    scale: Float[Array, " f"]
-    varies: Bool[Array, " f"]
-    full: Any
+    centre: Float[AnyArray, " f"]
+    scale: Float[AnyArray, " f"]
+    varies: Bool[AnyArray, " f"]  # a constant column has no coefficient to learn, and a scale of 1
+    full: Int[AnyArray, " d"] | None  # the columns that are held dense, or None if X is dense
 
 
 class DesignMatrix(NamedTuple):
-    """A matrix `(rows, features + 1)`. Sparse columns are centred only inside the products.
+    """A matrix `(rows, features + 1)`. Sparse columns are centred only inside the products."""
 
-    Attributes:
-        dense: The full columns, standardised.
-        values: The other columns' entries by row, scaled. Empty if X is dense.
-        shift: What centring takes from each of those columns. Zero for the full ones.
-    """
-
-    dense: Float[Array, "n d"]
-    full: Any
-    rows: Int[Array | np.ndarray, " entries"]
-    columns: Int[Array | np.ndarray, " entries"]
-    values: Float[Array | np.ndarray, " entries"]
-    shift: Float[Array | np.ndarray, " f"]
+    columns: Standardisation
+    dense: Float[Array, "n d"]  # the full columns, standardised
+    full: Int[AnyArray, " d"] | None
+    row: Int[AnyArray, " entries"]  # of the other columns' entries, which are none if X is dense
+    column: Int[AnyArray, " entries"]
+    values: Float[AnyArray, " entries"]  # scaled
+    shift: Float[AnyArray, " f"]  # what centring takes from each of those columns
 
     def times(self, coef: Float[Array, "k f+1"]) -> Float[Array, "k n"]:
         slopes, bias = coef[:, :-1], coef[:, -1:]
         if self.full is None:
             return _dot(slopes, self.dense.T) + bias
-        stored = _sparse_dot(slopes, self.columns, self.values, self.rows, len(self.dense))
+        stored = _sparse_dot(slopes, self.column, self.values, self.row, len(self.dense))
         bias -= _dot(slopes, self.shift[:, None])
         return stored + _dot(slopes[:, self.full], self.dense.T) + bias
 
     def transpose_times(self, g: Float[Array, "k n"]) -> Float[Array, "k f+1"]:
         sums, total = _dot(g, self.dense), g.sum(axis=1, keepdims=True)
         if self.full is not None:
-            stored = _sparse_dot(g, self.rows, self.values, self.columns, len(self.shift))
+            stored = _sparse_dot(g, self.row, self.values, self.column, len(self.shift))
             sums = (stored - total * self.shift).at[:, self.full].set(sums)
         return jnp.concatenate([sums, total], axis=1)
 
@@ -128,7 +119,8 @@ def make_design_matrix(features: Any, columns: Standardisation, size: int) -> De
     X, (centre, scale, _, full) = fill_missing(features), columns
     index, real = np.zeros(0, np.int32), np.zeros(0, real_dtype())
     if not sparse.issparse(X):
-        return DesignMatrix(_standardise(X, centre, scale, size), None, index, index, real, real)
+        dense = _standardise(X, centre, scale, size)
+        return DesignMatrix(columns, dense, None, index, index, real, real)
     if is_traced(columns):
         return make_design_matrix(X.toarray(), columns, size)
     full, entries = index if full is None else full, X.tocoo()
@@ -138,6 +130,7 @@ def make_design_matrix(features: Any, columns: Standardisation, size: int) -> De
     row, column = entries.row[kept].astype(np.int32), entries.col[kept].astype(np.int32)
     stored = row, column, as_real(entries.data[kept] / scale[column])
     return DesignMatrix(
+        columns,
         _standardise(X[:, full].toarray(), centre[full], scale[full], size),
         full,
         *(pad_rows(a, padded_size(len(row)), 0) for a in stored),

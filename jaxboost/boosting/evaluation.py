@@ -3,16 +3,17 @@
 import traceback
 from collections.abc import Generator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from jaxboost.config import Params
 from jaxboost.data.dataset import Data
-from jaxboost.distributed.mesh import WHOLE, ShardedKernels
 from jaxboost.losses.loss import Loss
 from jaxboost.metrics import Metric, as_metric
 from jaxboost.model.predict import apply_link
@@ -26,63 +27,52 @@ from jaxboost.objective.signatures import (
     shapes,
     trace_explained,
 )
-from jaxboost.runtime.arrays import as_real, pad_rows, real_dtype
-from jaxboost.runtime.devices import AXIS
+from jaxboost.runtime.arrays import AnyArray, as_real, numpy_for, pad_rows, real_dtype
 from jaxboost.runtime.jaxprs import Traced
 
 
 class Scorer(NamedTuple):
-    """The loss and the metrics of one set, as functions of its raw scores.
-
-    Attributes:
-        place: On a mesh, each input row's position. Metrics see the rows in input order.
-    """
+    """The loss and the metrics of one set, as functions of its raw scores."""
 
     objective: Objective
-    metrics: tuple[tuple[Traced, dict[str, Any]], ...]
-    place: Any = None
+    metrics: tuple[tuple[Traced, dict[str, AnyArray]], ...]  # each with its inputs
+    place: Int[AnyArray, " n"] | None = None  # of each input row, on a mesh
 
-    def values(self, scores: Float[Array, "k n"]) -> Float[Array, " 1+metrics"]:
+    def values(self, scores: Float[Array, "k n"], params: PyTree) -> Float[Array, " 1+metrics"]:
+        """`params` are the loss's own."""
         in_order = scores if self.place is None else scores[:, self.place]
-        metrics = [fn(in_order, inputs, self.objective.params) for fn, inputs in self.metrics]
-        return jnp.stack([self.objective.mean(scores), *metrics])
+        metrics = [fn(in_order, inputs, params) for fn, inputs in self.metrics]
+        return jnp.stack([replace(self.objective, params=params).mean(scores), *metrics])
 
 
 class Stopping(NamedTuple):
-    """Early stopping watches `sign` times the value at `column`; lower is better."""
+    """Early stopping, inside the compiled loop or on the host."""
 
-    column: Int[Array, ""]
-    sign: Float[Array, ""]
-    patience: Int[Array, ""]
+    patience: Int[AnyArray, ""] | int
+    column: Int[AnyArray, ""] | int  # of the value that is watched
+    sign: Float[AnyArray, ""] | float  # that makes a lower one better
+    best_value: Float[AnyArray, ""] | float  # times that sign
+    best_round: Int[AnyArray, ""] | int
 
-
-class Best(NamedTuple):
-    value: Float[Array, ""]
-    round: Int[Array, ""]
-
-    def updated(
-        self, stopping: Stopping, values: Float[Array, "sets m"], round_index: Array
-    ) -> "Best":
-        value = stopping.sign * values[-1, stopping.column]
-        better = value < self.value
-        return Best(
-            jnp.where(better, value, self.value), jnp.where(better, round_index, self.round)
+    def after(self, round_index: Any, values: Float[Any, " m"], min_delta: float = 0) -> "Stopping":
+        """Once it has stopped, nothing changes it."""
+        value, where = self.sign * values[self.column], numpy_for((self, values)).where
+        better = (value < self.best_value - min_delta) & ~self.has_stopped(round_index)
+        return self._replace(
+            best_value=where(better, value, self.best_value),
+            best_round=where(better, round_index, self.best_round),
         )
 
-
-def agreed(kernels: Any, values: Float[Array, "sets m"]) -> Float[Array, "sets m"]:
-    """The first device's values. GPUs can round a metric differently, but must stop together."""
-    if not isinstance(kernels, ShardedKernels):
-        return values
-
-    def of_first(own: Array) -> Array:
-        return jax.lax.psum(jnp.where(jax.lax.axis_index(AXIS) == 0, own, 0), AXIS)
-
-    return kernels.on_shards(of_first, (WHOLE,), WHOLE)(values)
+    def has_stopped(self, n_rounds: Any) -> Bool[AnyArray, ""]:
+        waited = n_rounds - 1 - self.best_round
+        return numpy_for((self, waited)).greater_equal(waited, self.patience)
 
 
-def has_stopped(stopping: Stopping, n_rounds: Any, best: Best) -> Any:
-    return n_rounds - 1 - best.round >= stopping.patience
+def start_stopping(metrics: list[Metric], params: Params, first_round: int) -> Stopping:
+    column = len(metrics) if params.eval_metric is not None else 0
+    sign = -1 if column and metrics[-1].maximize else 1
+    patience, last = params.early_stopping_rounds or 2**31 - 1, np.int32(first_round - 1)
+    return Stopping(np.int32(patience), np.int32(column), as_real(sign), as_real(np.inf), last)
 
 
 def read_evals(evals: Any) -> dict[str, Data]:
@@ -125,11 +115,8 @@ def naming_set(name: str) -> Generator[None]:
 
 def read_metrics(eval_metric: Any, loss: Loss) -> list[Metric]:
     given = loss.metric if eval_metric is None else eval_metric
-    metrics = [
-        as_metric(m)
-        for m in (given if isinstance(given, list | tuple) else [given])
-        if m is not None
-    ]
+    given = given if isinstance(given, list | tuple) else [given]
+    metrics = [as_metric(metric) for metric in given if metric is not None]
     labels = ["loss", *(metric.label for metric in metrics)]
     for label in labels:
         if labels.count(label) > 1:
@@ -151,7 +138,7 @@ def centre_targets(
 
     def values_at(rows: Data, scores: np.ndarray) -> Array:
         scorer = make_scorer(loss, metrics, rows, n_outputs, params)
-        return scorer.values(as_real(scores[:, None] + np.zeros(rows.padded_rows)))
+        return scorer.values(as_real(scores[:, None] + np.zeros(rows.padded_rows)), params)
 
     needed = np.array([True] + [required] * len(metrics))
     with jax.ensure_compile_time_eval():
@@ -184,9 +171,8 @@ def _bind_metric(
 
     def value(scores: Array, inputs: dict[str, Any], params: Any) -> Any:
         raw = scores[:, :n].T if n_outputs else scores[0, :n]
-        prediction = apply_link(
-            loss.link, raw, {name: inputs[name] for name in data.extras}, params
-        )
+        extras = {name: inputs[name] for name in data.extras}
+        prediction = apply_link(loss.link, raw, extras, params)
         result = metric.fn(prediction, inputs["y"], **{name: inputs[name] for name in names})
         return result if isinstance(result, tuple) else jnp.asarray(result, scores.dtype)
 

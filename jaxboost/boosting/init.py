@@ -1,435 +1,232 @@
-"""From what a user passes to `fit`, to what the compiled loop takes."""
+"""Everything before the first round: bind the loss, bin the table and find the intercept."""
 
-import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
-from jax.tree_util import register_dataclass
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
-from jaxboost.boosting.design_matrix import (
-    DesignMatrix,
-    Standardisation,
-    make_design_matrix,
-    measure_columns,
-)
+from jaxboost.boosting import validation
+from jaxboost.boosting.design_matrix import DesignMatrix, make_design_matrix
 from jaxboost.boosting.evaluation import (
-    Best,
     Scorer,
-    Stopping,
     centre_targets,
     make_scorer,
     naming_set,
     read_metrics,
+    start_stopping,
 )
-from jaxboost.boosting.inputs import (
-    features_to_walk,
-    kernels_for,
-    place_fit,
-    read_rates,
-    training_bins,
-    whole_rows,
-)
-from jaxboost.boosting.linear import Descent, start_descent
+from jaxboost.boosting.inputs import features_to_walk, place_fit, read_rates, training_features
+from jaxboost.boosting.linear import start_descent
 from jaxboost.boosting.state import Problem, State
-from jaxboost.boosting.validation import (
-    check_combination,
-    check_eval_set,
-    check_fixed_model,
-    check_init_model,
-    check_linear,
-    check_sizes,
-    check_tree_memory,
-    first_loss_params,
-)
+from jaxboost.boosting.training import Setup, Training
 from jaxboost.config import LEAF_CHOICES, Params
 from jaxboost.data.bins import Bins
 from jaxboost.data.dataset import Data
-from jaxboost.data.schema import Schema
-from jaxboost.distributed.mesh import (
-    Shards,
-    identify_shards,
-    in_input_order,
-    put_own,
-    shard_objective,
-    shard_rows,
-    with_rest_whole,
-)
+from jaxboost.distributed import mesh as meshes
+from jaxboost.kernels import choose_kernels
 from jaxboost.losses.loss import Loss
 from jaxboost.metrics import Metric
 from jaxboost.model.model import Model
 from jaxboost.model.predict import trace_link
 from jaxboost.model.spec import Spec, margin_rows
-from jaxboost.objective import checks, safeguards
+from jaxboost.objective import checks
 from jaxboost.objective.bind import bind
 from jaxboost.objective.centring import Shift
-from jaxboost.objective.checks import moved_by
-from jaxboost.objective.intercept import choose_intercept, choose_jitter
+from jaxboost.objective.intercept import choose_intercept, choose_perturbation
 from jaxboost.objective.loss_params import Learned, read_loss_params, start_learning
-from jaxboost.objective.objective import Objective, perturb, row_identities
-from jaxboost.runtime.arrays import as_real, is_traced, pad_rows, real_dtype, static
+from jaxboost.objective.objective import perturb, row_identities
+from jaxboost.objective.safeguards import Safeguards
+from jaxboost.runtime.arrays import as_real, numpy_for, pad_rows, real_dtype
 from jaxboost.runtime.cached_jit import guard_memory_maps
-from jaxboost.runtime.devices import Placement, gather, spans_processes
+from jaxboost.runtime.devices import gather, spans_processes
 from jaxboost.tree.constraints import read_constraints
 
 
-class Scoring(NamedTuple):
-    """What turns any set of rows into an objective and its given scores."""
+class _Scoring(NamedTuple):
+    """What turns any set of rows into an objective."""
 
     loss: Loss
     metrics: list[Metric]
     n_outputs: int | None
-    loss_params: Any
-    earlier: Model | None
+    loss_params: PyTree
     shift: Shift
 
-    def margins(self, rows: Data) -> Float[Array, "k n"]:
-        return margins(rows, self.shift, self.earlier, rows.padded_rows)
 
-
-@register_dataclass
-@dataclass(frozen=True)
-class Setup:
-    """A fit before its first round.
-
-    Attributes:
-        rates: `(rounds, outputs)`.
-        shift: `(outputs,)`, what centring the targets has taken from the scores.
-        labels: Each evaluation set's name, and the names of its columns of `Outcome.values`.
-        place: On a mesh, each input row's position.
-    """
-
-    problem: Problem
-    state: State
-    rates: Any
-    intercept: Any
-    shift: Any
-    place: Any
-    spec: Spec = static()
-    labels: tuple[tuple[str, tuple[str, ...]], ...] = static()
-    placement: Placement = static()
-
-    def in_order(self, values: Float[Array, "... m"]) -> Float[Array, "... n"]:
-        """Values that the loop holds for each training row, in input order. Padding may follow."""
-        mesh = self.placement.mesh
-        return values if mesh is None else in_input_order(values, self.place, mesh)
-
-
-def set_up(
+def init(
     loss: Loss, data: Data, evals: dict[str, Data], params: Params, fixed: Model | None = None
-) -> Setup:
-    """With the `fixed` splits of a model, X is read in its columns and is not binned."""
+) -> Training:
+    """With a `fixed` model, the rounds keep its splits and its `loss_params`."""
     guard_memory_maps()
-    check_combination(loss, data, evals, params)
+    validation.check_combination(loss, data, evals, params)
     placement, earlier = place_fit(data, evals, params), params.init_model
     with placement.active():
-        data = whole_rows(data, placement)
-        evals = {name: whole_rows(rows, placement) for name, rows in evals.items()}
-        n_outputs, data = count_outputs(loss, data), _weigh_positives(data, params.scale_pos_weight)
+        data = meshes.whole_rows(data, placement.mesh)
+        evals = {name: meshes.whole_rows(rows, placement.mesh) for name, rows in evals.items()}
+        n_outputs = validation.count_outputs(loss, data)
+        if params.scale_pos_weight is not None:
+            validation.check_binary_labels(data)
+            data = data.weigh_positives(params.scale_pos_weight)
         if earlier is not None:
-            check_init_model(earlier, data, n_outputs, params)
-        first_round = 0 if earlier is None else int(earlier.best_iteration) + 1
-        rates = read_rates(params.learning_rate, first_round, params.n_estimators, n_outputs or 1)
-        own = read_loss_params(first_loss_params(params, fixed))
-        scoring = choose_scoring(loss, data, n_outputs, bool(evals), params, own)
-        known = earlier or fixed
-        schema = data.features[1] if known is None else known.spec.schema
+            validation.check_init_model(earlier, data, n_outputs, params)
+        k, first_round = n_outputs or 1, 0 if earlier is None else int(earlier.best_iteration) + 1
+        rates = read_rates(params.learning_rate, first_round, params.n_estimators, k)
 
-        problem = _pose(scoring, data, schema, np.int32(first_round), params, fixed, placement)
-        state, added, intercept = _start(problem, scoring, data, params)
-        features, scorers, scores = bind_evals(
-            scoring, evals, data, schema, problem.columns, added, placement
+        own = read_loss_params(validation.first_loss_params(params, fixed))
+        metrics, asked = read_metrics(params.eval_metric, loss) if evals else [], params.eval_metric
+        shift, metrics = centre_targets(loss, metrics, asked is not None, data, n_outputs, own)
+        scoring, known = _Scoring(loss, metrics, n_outputs, own, shift), earlier or fixed
+        spec = Spec(
+            schema=data.features[1] if known is None else known.spec.schema,
+            link=loss.link,
+            n_outputs=n_outputs,
+            offset=tuple(shift.offset.tolist()),
+            needs_margin=data.base_margin is not None,
+            trees_per_round=params.trees_per_round(k),
+            n_jobs=params.n_jobs,
+            choices=tuple((name, getattr(params, name)) for name in LEAF_CHOICES),
         )
-        problem = replace(problem, eval_features=features, scorers=scorers)
-        state = state._replace(eval_scores=scores)
-        problem, state, place = _place(problem, state, data, evals, params, placement)
+        names = tuple(evals), ("loss", *(metric.label for metric in metrics))
+        setup = Setup(
+            params, spec, placement, len(data), first_round, *names, as_real(shift.scores)
+        )
 
-    names = ("loss", *(metric.label for metric in scoring.metrics))
-    labels, shift = tuple((name, names) for name in evals), as_real(scoring.shift.scores)
-    spec = _describe(problem, scoring, data, schema, params)
-    return Setup(problem, state, rates, intercept, shift, place, spec, labels, placement)
+        problem = _pose(setup, scoring, data, fixed)
+        state, added, intercept = _start(setup, scoring, problem, data)
+        for name, rows in evals.items():
+            with naming_set(name):
+                validation.check_eval_set(loss, metrics, n_outputs, rows, data, own)
+                problem, state = _add_eval_set(setup, scoring, problem, state, rows, added)
+
+        put, place = placement.put, None
+        if (mesh := placement.mesh) is None:
+            problem, state = put((problem, state))
+        else:
+            put, place = partial(meshes.put_own, mesh), meshes.shard_rows(data, mesh).place
+            problem, state = _shard(problem, state, data, list(evals.values()), mesh)
+        # The optimiser is traced on the final shapes.
+        objective = replace(problem.objective, params=jax.device_put(own))
+        update, learned = put(start_learning(params.optimizer, objective, state.scores))
+        problem = replace(problem, update_loss_params=None if fixed else update)
+        state = state._replace(learned=learned)
+        return Training(problem, state, rates, intercept, state.parameters, put(place), setup)
 
 
-def _pose(
-    scoring: Scoring,
-    data: Data,
-    schema: Schema,
-    first_round: Any,
-    params: Params,
-    fixed: Model | None,
-    placement: Placement,
-) -> Problem:
+def _pose(setup: Setup, scoring: _Scoring, data: Data, fixed: Model | None) -> Problem:
     """The problem of the training rows, with no evaluation set yet."""
-    objective, k = bind_training(scoring, data), scoring.n_outputs or 1
-    constraints = read_constraints(
-        params.monotone_constraints, params.interaction_constraints, schema, k
-    )
-    if fixed is not None:
-        constraints = check_fixed_model(fixed, scoring.n_outputs, constraints)
-    kernels, bins, columns, design = kernels_for(params, placement), None, None, None
-    if params.booster == "gblinear":
-        columns, design = _standardise(data, schema, params)
-    elif fixed is None:
-        bins = training_bins(data, schema, params, kernels, placement)
-        check_tree_memory(params, bins, k)
-        if objective.coupled:
-            objective = replace(objective, identity=_identify_rows(bins, data, kernels, placement))
-    return Problem(
-        bins=bins,
-        objective=objective,
-        n_rows=as_real(len(data) if data.weight is None else (objective.weight > 0).sum()),
-        group=None if data.group is None else pad_rows(data.group, data.padded_rows),
-        constraints=constraints,
-        eval_features=(),
-        scorers=(),
-        stopping=read_stopping(scoring.metrics, params),
-        first_round=first_round,
-        params=params,
-        kernels=kernels,
-        n_outputs=k,
-        columns=columns,
-        design=design,
-    )
-
-
-def _start(
-    problem: Problem, scoring: Scoring, data: Data, params: Params
-) -> tuple[State, Float[Array, " k"], Float[Array, " k"]]:
-    """The first state of the training rows, what it adds to their margins, and the intercept."""
-    objective, margin = jax.device_put((problem.objective, scoring.margins(data)))
-    added, intercept = choose_start(scoring, objective, margin, data, params)
-    scores, descent = moved_by(margin, added), None
-    jitter, intercept = check_first_round(objective, scores, intercept, data, params)
-    if problem.columns is not None:
-        descent, intercept = _start_linear(problem.columns, params.init_model, intercept)
-    first, k = problem.first_round, problem.n_outputs
-    guards, best = safeguards.unmeasured(k, real_dtype()), Best(as_real(np.inf), first - 1)
-    peak, learned = as_real(np.zeros(k)), Learned(None, None)
-    return State(first, scores, (), guards, peak, jitter, best, learned, descent), added, intercept
-
-
-def _place(
-    problem: Problem,
-    state: State,
-    data: Data,
-    evals: dict[str, Data],
-    params: Params,
-    placement: Placement,
-) -> tuple[Problem, State, Any]:
-    """Both where they will run, and `Setup.place`. The optimiser is traced on the final shapes."""
-    put, place, mesh, own = placement.put, None, placement.mesh, problem.objective.params
-    if mesh is None:
-        problem, state = put((problem, state))
-    else:
-        put, place = partial(put_own, mesh), shard_rows(data, mesh).place
-        problem, state = shard_fit(problem, state, data, list(evals.values()), mesh)
-    objective = replace(problem.objective, params=jax.device_put(own))
-    update, learned = put(start_learning(params.optimizer, objective, state.scores))
-    return replace(problem, update=update), state._replace(learned=learned), put(place)
-
-
-def _describe(
-    problem: Problem, scoring: Scoring, data: Data, schema: Schema, params: Params
-) -> Spec:
-    return Spec(
-        schema,
-        scoring.loss.link,
-        scoring.n_outputs,
-        tuple(scoring.shift.offset.tolist()),
-        data.base_margin is not None,
-        problem.trees_per_round,
-        params.n_jobs,
-        tuple((name, getattr(params, name)) for name in LEAF_CHOICES),
-    )
-
-
-def _identify_rows(bins: Bins, data: Data, kernels: Any, placement: Placement) -> Any:
-    y = as_real(np.zeros(len(data)) if data.y is None else data.y).reshape(len(data), -1)
-    if placement.mesh is None:
-        return row_identities(bins, pad_rows(y, data.padded_rows))
-    identity = identify_shards(kernels, bins, y, shard_rows(data, placement.mesh))
-    return pad_rows(identity, data.padded_rows)
-
-
-def _standardise(
-    data: Data, schema: Schema, params: Params
-) -> tuple[Standardisation, DesignMatrix]:
-    check_linear(schema, params)
-    X = data.features[0] if params.init_model is None else data.aligned(schema)
-    columns = measure_columns(X, data.weight)
-    return columns, make_design_matrix(X, columns, data.padded_rows)
-
-
-def _start_linear(columns: Standardisation, earlier: Any, intercept: Any) -> tuple[Descent, Any]:
-    """The first coefficients, and the intercept about the centre of these rows."""
-    if earlier is None:
-        return start_descent(as_real(np.zeros((len(intercept), len(columns.scale) + 1)))), intercept
-    coef = as_real(earlier.linear.coef * columns.scale)
-    moved = (earlier.linear.coef * (columns.centre - earlier.linear.centre)).sum(axis=-1)
-    return start_descent(pad_rows(coef.T, len(coef.T) + 1, 0).T), as_real(intercept + moved)
-
-
-def count_outputs(loss: Loss, data: Data) -> int | None:
-    count: Any = loss.n_outputs
-    y: Any = data.y
-    if loss.check is not None and not is_traced(data.y):
-        if data.y is None:
-            raise ValueError("This loss needs targets: pass y.")
-        loss.check(data.y)
-    try:
-        n_outputs = count(y) if callable(count) else count
-    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError):
-        raise TypeError(
-            "This loss counts its outputs from y, which is traced. State the number: "
-            "dataclasses.replace(loss, n_outputs=K)."
-        ) from None
-    check_sizes(data, int(n_outputs or 1))
-    return None if n_outputs is None else int(n_outputs)
-
-
-def _weigh_positives(data: Data, factor: Any) -> Data:
-    if factor is None:
-        return data
-    if (
-        data.y is None
-        or data.y.ndim != 1
-        or not (is_traced(data.y) or np.isin(data.y, (0, 1)).all())
-    ):
-        raise ValueError(
-            "scale_pos_weight needs labels y of 0 and 1. Use weight= for other targets."
-        )
-    data.features  # noqa: B018 (read once, so that the copy shares it)
-    weighted = copy.copy(data)
-    weighted.weight = (1 if data.weight is None else data.weight) * (
-        1 + (factor - 1) * (data.y == 1)
-    )
-    return weighted
-
-
-def choose_scoring(
-    loss: Loss, data: Data, n_outputs: int | None, has_evals: bool, params: Params, loss_params: Any
-) -> Scoring:
-    metrics = read_metrics(params.eval_metric, loss) if has_evals else []
-    asked = params.eval_metric is not None
-    shift, metrics = centre_targets(loss, metrics, asked, data, n_outputs, loss_params)
-    return Scoring(loss, metrics, n_outputs, loss_params, params.init_model, shift)
-
-
-def bind_training(scoring: Scoring, data: Data) -> Objective:
-    loss, _, n_outputs, loss_params, _, shift = scoring
-    objective = bind(loss, shift.apply(data), n_outputs, data.padded_rows, loss_params)
+    (loss, _, n_outputs, own, shift), params, placement = scoring, setup.params, setup.placement
+    objective = bind(loss, shift.apply(data), n_outputs, data.padded_rows, own)
     if loss.link is not None:  # a mistake in it should show before training, not after
         raw = np.zeros((1, n_outputs) if n_outputs else 1, real_dtype())
-        trace_link(loss.link, raw, data.extras, loss_params)
-    return objective
+        trace_link(loss.link, raw, data.extras, own)
+    given = params.monotone_constraints, params.interaction_constraints
+    constraints = read_constraints(*given, setup.spec.schema, n_outputs or 1)
+    if fixed is not None:
+        constraints = validation.check_fixed_model(fixed, n_outputs, constraints)
+    if placement.mesh is None:
+        kernels = choose_kernels(params.kernels, params.n_jobs, placement.platform)
+    else:
+        kernels = meshes.sharded_kernels(params.kernels, params.n_jobs, placement)
+    X = training_features(data, setup.spec.schema, params, kernels, placement, fixed)
+    if isinstance(X, Bins):
+        validation.check_tree_memory(params, X, n_outputs or 1)
+    if isinstance(X, Bins) and objective.coupled:
+        y = as_real(np.zeros(len(data)) if data.y is None else data.y).reshape(len(data), -1)
+        if placement.mesh is None:
+            identity = row_identities(X, pad_rows(y, data.padded_rows))
+        else:
+            identity = pad_rows(meshes.identify_shards(kernels, X, y, data), data.padded_rows)
+        objective = replace(objective, identity=identity)
+    n_rows = as_real(len(data) if data.weight is None else (objective.weight > 0).sum())
+    group = None if data.group is None else pad_rows(data.group, data.padded_rows)
+    first_round = np.array(setup.first_round, np.int32)
+    return Problem(objective, X, n_rows, group, constraints, first_round, params, kernels)
 
 
-def choose_start(
-    scoring: Scoring, objective: Objective, margin: Array, data: Data, params: Params
-) -> tuple[Float[Array, " k"], Float[Array, " k"]]:
-    """What to add to the margins, which hold an earlier model already, and the new intercept."""
-    earlier, shift = scoring.earlier, scoring.shift
-    if earlier is not None:
-        intercept = earlier.intercept + (np.array(earlier.spec.offset) - shift.offset)
-        return as_real(np.zeros(len(margin))), as_real(intercept)
-    intercept = choose_intercept(
-        scoring.loss, params.base_score, objective, margin, data, shift, params.random_state
-    )
-    if spans_processes(params.mesh):  # unlike processors may round differently
-        intercept = gather(params.mesh, np.asarray(intercept))[0]
-    return intercept, intercept
-
-
-def check_first_round(
-    objective: Objective, scores: Array, intercept: Array, data: Data, params: Params
-) -> tuple[Array, Array]:
-    """Check the loss where the first round will differentiate it. Returns jitter and intercept."""
-    jitter = choose_jitter(objective, scores)
-    if objective.coupled:
-        scores = perturb(scores, jitter, objective.identity, params.random_state)
-    checks.check_start(objective, scores, data)
-    if params.step == "newton":
-        checks.check_newton(objective, scores)
-    return jitter, checks.nan_if_broken(objective, scores, intercept)
-
-
-def bind_evals(
-    scoring: Scoring,
-    evals: dict[str, Data],
-    training: Data,
-    schema: Schema,
-    columns: Standardisation | None,
-    added: Float[Array, " k"],
-    placement: Placement,
-) -> tuple[tuple, tuple[Scorer, ...], tuple[Array, ...]]:
-    """Each set's features, scorer and starting scores."""
-    loss, metrics, n_outputs, loss_params, _, shift = scoring
-    features, scorers, scores = [], [], []
-    for name, rows in evals.items():
-        with naming_set(name):
-            check_eval_set(loss, rows, training, loss_params)
-            for metric in metrics:
-                if metric.check is not None and isinstance(rows.y, np.ndarray):
-                    metric.check(rows.y, n_outputs)
-            features.append(
-                features_to_walk(rows, schema, placement)
-                if columns is None
-                else make_design_matrix(rows.aligned(schema), columns, rows.padded_rows)
-            )
-            scorers.append(make_scorer(loss, metrics, shift.apply(rows), n_outputs, loss_params))
-            scores.append(moved_by(scoring.margins(rows), added))
-            checks.check_start(scorers[-1].objective, scores[-1], rows, training=False)
-    return tuple(features), tuple(scorers), tuple(scores)
-
-
-def read_stopping(metrics: list[Metric], params: Params) -> Stopping:
-    watched = len(metrics) if params.eval_metric is not None else 0
-    sign = -1 if watched and metrics[-1].maximize else 1
-    patience = params.early_stopping_rounds or 2**31 - 1
-    return Stopping(*jax.device_put((np.int32(watched), as_real(sign), np.int32(patience))))
-
-
-def margins(data: Data, shift: Shift, init_model: Model | None, size: int) -> Float[Array, "k n"]:
+def _margins(data: Data, shift: Shift, earlier: Model | None) -> Float[Array, "k n"]:
     """The given part of the raw scores: the margin, and an earlier model. `data` is unshifted."""
     k = len(shift.scores)
-    if init_model is not None:
-        scores = data.map_rows(init_model.predict_raw)
-        scores = (scores if is_traced(scores) else np.asarray(scores)).reshape(len(data), k)
-        scores = scores - shift.scores
+    if earlier is not None:
+        scores = data.map_rows(earlier.predict_raw)
+        scores = numpy_for(scores).asarray(scores).reshape(len(data), k) - shift.scores
     elif data.base_margin is not None:
         scores = margin_rows(data.base_margin, k).T - shift.margin
     else:
-        return as_real(np.zeros((k, size), real_dtype()))
-    return pad_rows(as_real(scores), size).T
+        return as_real(np.zeros((k, data.padded_rows), real_dtype()))
+    return pad_rows(as_real(scores), data.padded_rows).T
 
 
-def shard_fit(
-    problem: Problem, state: State, data: Data, evals: list[Data], mesh: Mesh
+def _start(
+    setup: Setup, scoring: _Scoring, problem: Problem, data: Data
+) -> tuple[State, Float[Array, " k"], Float[Array, " k"]]:
+    """The first state of the training rows, what it adds to their margins, and the intercept."""
+    params, earlier, shift = setup.params, setup.params.init_model, scoring.shift
+    objective, margin = jax.device_put((problem.objective, _margins(data, shift, earlier)))
+    if earlier is None:
+        arguments = objective, margin, data, shift, params.random_state
+        intercept = choose_intercept(scoring.loss, params.base_score, *arguments)
+        if spans_processes(params.mesh):  # unlike processors may round differently
+            intercept = gather(params.mesh, np.asarray(intercept))[0]
+        added = intercept
+    else:  # the margins hold that model already
+        added = as_real(np.zeros(len(margin)))
+        intercept = as_real(earlier.intercept + (np.array(earlier.spec.offset) - shift.offset))
+    scores = first = checks.moved_by(margin, added)
+
+    # Check the loss where the first round will differentiate it.
+    perturbation, descent = choose_perturbation(objective, scores), None
+    if objective.coupled:
+        first = perturb(scores, perturbation, objective.identity, params.random_state)
+    checks.check_start(objective, first, data)
+    if params.step == "newton":
+        checks.check_newton(objective, first)
+    intercept = checks.nan_if_broken(objective, first, intercept)
+    if isinstance(X := problem.features, DesignMatrix):
+        descent, intercept = start_descent(X.columns, earlier and earlier.linear, intercept)
+    guards = Safeguards.unmeasured(len(scores), real_dtype())
+    stopping = start_stopping(scoring.metrics, params, setup.first_round)
+    rest = guards, perturbation, stopping, Learned(None, None), descent
+    return State(problem.first_round, scores, (), *rest), added, intercept
+
+
+def _add_eval_set(
+    setup: Setup, scoring: _Scoring, problem: Problem, state: State, rows: Data, added: Array
 ) -> tuple[Problem, State]:
-    """The bins and the evaluation sets' features are on the mesh already."""
-    shards, sets = shard_rows(data, mesh), [shard_rows(rows, mesh) for rows in evals]
+    (loss, metrics, n_outputs, own, shift), schema = scoring, setup.spec.schema
+    if isinstance(X := problem.features, DesignMatrix):
+        X = make_design_matrix(rows.aligned(schema), X.columns, rows.padded_rows)
+    else:
+        X = features_to_walk(rows, schema, setup.placement)
+    scorer = make_scorer(loss, metrics, shift.apply(rows), n_outputs, own)
+    scores = checks.moved_by(_margins(rows, shift, setup.params.init_model), added)
+    checks.check_start(scorer.objective, scores, rows, training=False)
+    problem = replace(problem, eval_features=(*problem.eval_features, X))
+    problem = replace(problem, scorers=(*problem.scorers, scorer))
+    return problem, state._replace(eval_scores=(*state.eval_scores, scores))
+
+
+def _shard(
+    problem: Problem, state: State, data: Data, evals: list[Data], mesh: Any
+) -> tuple[Problem, State]:
+    """A fit that was set up in input order, over a mesh. The features are there already."""
+    shards, *sets = (meshes.shard_rows(rows, mesh) for rows in (data, *evals))
+
+    def shard_scorer(scorer: Scorer, own: meshes.Shards) -> Scorer:
+        rest = scorer.metrics, pad_rows(own.place, len(scorer.objective.weight))
+        return Scorer(meshes.shard_objective(scorer.objective, own), *meshes.put_own(mesh, rest))
+
     drawn_by = np.arange(len(data), dtype=np.int32) if problem.group is None else problem.group
-    problem = with_rest_whole(
+    problem = meshes.with_rest_whole(
         problem,
         mesh,
-        bins=problem.bins,
+        features=problem.features,
         eval_features=problem.eval_features,
-        objective=shard_objective(problem.objective, shards),
+        objective=meshes.shard_objective(problem.objective, shards),
         group=None if problem.params.subsample is None else shards.arrange(drawn_by),
-        scorers=tuple(map(_shard_scorer, problem.scorers, sets)),
+        scorers=tuple(map(shard_scorer, problem.scorers, sets)),
     )
-    scores, *others = (
-        own.arrange(values, 1)
-        for own, values in zip([shards, *sets], [state.scores, *state.eval_scores], strict=True)
-    )
-    return problem, with_rest_whole(state, mesh, scores=scores, eval_scores=tuple(others))
-
-
-def _shard_scorer(scorer: Scorer, shards: Shards) -> Scorer:
-    place = pad_rows(shards.place, len(scorer.objective.weight))
-    metrics, place = put_own(shards.mesh, (scorer.metrics, place))
-    return Scorer(shard_objective(scorer.objective, shards), metrics, place)
+    scores = shards.arrange(state.scores, 1)
+    others = tuple(own.arrange(a, 1) for own, a in zip(sets, state.eval_scores, strict=True))
+    return problem, meshes.with_rest_whole(state, mesh, scores=scores, eval_scores=others)

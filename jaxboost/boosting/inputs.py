@@ -1,45 +1,63 @@
-"""Where a fit runs, and its features in the form that the loop reads there."""
+"""The arguments of a fit: reading them, where they run, and the features as a round reads them."""
 
-import copy
 import numbers
-from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.core
 import numpy as np
 from jax import lax
 from jaxtyping import Float
 
-from jaxboost.boosting.evaluation import naming_set
-from jaxboost.config import Params
+from jaxboost.boosting.design_matrix import DesignMatrix, make_design_matrix, measure_columns
+from jaxboost.boosting.evaluation import naming_set, read_evals
+from jaxboost.boosting.validation import check_extras_are_used, check_linear
+from jaxboost.config import Params, read_params
 from jaxboost.data.bins import Bins, Matrix, as_matrix, to_device
-from jaxboost.data.dataset import Data
+from jaxboost.data.dataset import Data, as_data
 from jaxboost.data.schema import Schema
-from jaxboost.distributed.mesh import ShardedKernels, assign_shards, put_own, shard_rows
+from jaxboost.distributed.mesh import make_sharded_bins, shard_rows
 from jaxboost.distributed.multihost import (
     MultiHostData,
-    find_multihost_layout,
+    require_one_process,
     require_same,
+    together,
     unite_schemas,
 )
-from jaxboost.kernels import choose_kernels, count_level_words, fit_layout, make_bins, sketch
+from jaxboost.kernels import make_bins
+from jaxboost.losses import Loss, as_loss
 from jaxboost.model.model import Model
-from jaxboost.runtime.arrays import as_real, is_traced
-from jaxboost.runtime.devices import AXIS, Placement, choose_placement, mesh_of, spans_processes
+from jaxboost.runtime.arrays import as_real, is_traced, outside_transformations
+from jaxboost.runtime.devices import Placement, choose_placement, mesh_of, spans_processes
 from jaxboost.runtime.threads import thread_count
 from jaxboost.tree.approx import APPROX_FINE_BINS
+from jaxboost.tree.structure import FixedSplits
 
-_PER_ROW = ("y", "weight", "base_margin", "extras")
-
+DATA_ARGUMENTS = ("weight", "base_margin", "extras", "group", "missing")
 _OWN_CHOICE = ("verbose", "n_jobs")
+
+
+def read_arguments(
+    loss: Any, X: Any, y: Any, evals: Any, **arguments: Any
+) -> tuple[Loss, Data, dict[str, Data], Params]:
+    """From the arguments of `fit` to those of `init`."""
+    parts = {name: arguments.pop(name, None) for name in DATA_ARGUMENTS}
+    loss, params = as_loss(loss), read_params(arguments)
+    with together(params.mesh):
+        data = as_data(X, y, **parts)
+        if parts["extras"]:
+            check_extras_are_used(loss, data, params)
+        sets = read_evals(evals)
+    if spans_processes(params.mesh):
+        data, sets = _join_hosts(data, sets, params)
+    return loss, data, sets, params
 
 
 def place_fit(data: Data, evals: dict[str, Data], params: Params) -> Placement:
     sets = [data, *evals.values()]
     placement = choose_placement([rows.X for rows in sets], params.device, params.mesh)
     if placement.mesh is None:
-        traced = [a for a in jax.tree.leaves([_arrays(rows) for rows in sets]) if is_traced(a)]
+        arrays = [(isinstance(rows.X, jax.Array) and rows.X, rows.per_row()) for rows in sets]
+        traced = [array for array in jax.tree.leaves(arrays) if is_traced(array)]
         if getattr(mesh_of(traced), "explicit_axes", ()):
             raise ValueError(
                 "A traced array that is sharded does not name its devices. Pass mesh=."
@@ -50,34 +68,9 @@ def place_fit(data: Data, evals: dict[str, Data], params: Params) -> Placement:
         return Placement(placement.device)
     elif params.kernels == "numba":
         raise ValueError("kernels='numba' trains on one device. With a mesh, use kernels='auto'.")
-    elif spans_processes(placement.mesh) and not isinstance(data, MultiHostData):
-        raise ValueError(
-            "Only fit and init take a mesh that spans processes. Give this call a mesh of "
-            "jax.local_devices(), and all the rows."
-        )
+    elif not isinstance(data, MultiHostData):
+        require_one_process(placement.mesh)
     return placement
-
-
-def _arrays(rows: Data) -> list[Any]:
-    return [rows.X if isinstance(rows.X, jax.Array) else None, *(vars(rows)[k] for k in _PER_ROW)]
-
-
-def whole_rows(data: Data, placement: Placement) -> Data:
-    """With its traced per-row arrays whole on every device, as the set-up reads them."""
-    parts = {name: vars(data)[name] for name in _PER_ROW}
-    if placement.mesh is None or mesh_of(parts) is None:
-        return data
-    whole, mesh = copy.copy(data), placement.mesh
-    vars(whole).update(jax.tree.map(lambda a: put_own(mesh, a) if is_traced(a) else a, parts))
-    return whole
-
-
-def kernels_for(params: Params, placement: Placement) -> Any:
-    if placement.mesh is None:
-        return choose_kernels(params.kernels, params.n_jobs, placement.platform)
-    name = "xla" if (params.kernels, placement.platform) == ("auto", "cpu") else params.kernels
-    local: Any = choose_kernels(name, params.n_jobs, placement.platform)
-    return ShardedKernels(replace(local, axis=AXIS), placement.mesh)
 
 
 def features_to_walk(rows: Data, schema: Schema, placement: Placement) -> Matrix:
@@ -88,7 +81,26 @@ def features_to_walk(rows: Data, schema: Schema, placement: Placement) -> Matrix
     return shard_rows(rows, placement.mesh).arrange_matrix(matrix)
 
 
-def training_bins(
+def training_features(
+    data: Data,
+    schema: Schema,
+    params: Params,
+    kernels: Any,
+    placement: Placement,
+    fixed: Model | None,
+) -> Bins | FixedSplits | DesignMatrix:
+    if params.booster == "gblinear":
+        check_linear(schema, params)
+        X = data.features[0] if params.init_model is None else data.aligned(schema)
+        return make_design_matrix(X, measure_columns(X, data.weight), data.padded_rows)
+    if fixed is None:
+        return _training_bins(data, schema, params, kernels, placement)
+    forest, size = fixed.forest, fixed.forest.size
+    most = len(forest.nodes.left) // len(size) if is_traced(forest) else int(size.max(initial=1))
+    return FixedSplits(placement.put(forest), features_to_walk(data, schema, placement), most)
+
+
+def _training_bins(
     data: Data, schema: Schema, params: Params, kernels: Any, placement: Placement
 ) -> Bins:
     max_bin = {
@@ -105,29 +117,16 @@ def training_bins(
         X, threads = placement.take(X), thread_count(params.n_jobs)
         if placement.mesh is None:
             return make_bins(X, schema, max_bin, kernels, threads, data.padded_rows)
-        return _sharded_bins(data, X, schema, max_bin, kernels, threads)
+        return make_sharded_bins(data, X, schema, max_bin, kernels, threads)
 
     if is_traced(X):
         return make(lax.stop_gradient(X))
-    with jax.core.eval_context():  # so that what is kept belongs to no transformation
+    with outside_transformations():
         data.bins[key] = make(X)
     return data.bins[key]
 
 
-def _sharded_bins(
-    data: Data, X: Any, schema: Schema, max_bin: int | None, kernels: ShardedKernels, threads: int
-) -> Bins:
-    if isinstance(data, MultiHostData):
-        layout = find_multihost_layout(data, max_bin, threads)
-    else:
-        layout = sketch(X, schema, max_bin, threads)
-    layout, widest = fit_layout(layout, max_bin or len(data) + 1)
-    shards = shard_rows(data, kernels.mesh)
-    arrays = assign_shards(as_matrix(X, schema), layout, widest, kernels, shards, threads)
-    return Bins(*arrays, widest, count_level_words(schema))
-
-
-def join_hosts(data: Data, evals: dict[str, Data], params: Params) -> tuple[Data, dict[str, Data]]:
+def _join_hosts(data: Data, evals: dict[str, Data], params: Params) -> tuple[Data, dict[str, Data]]:
     mesh, earlier = params.mesh, params.init_model
     plain = {
         name: value
@@ -147,9 +146,8 @@ def join_hosts(data: Data, evals: dict[str, Data], params: Params) -> tuple[Data
 def read_rates(given: Any, first_round: int, n_rounds: int, k: int) -> Float[Any, "rounds k"]:
     """A schedule counts the rounds of `init_model`; a list covers the new rounds alone."""
     if callable(given):
-        rates = as_real([given(first_round + i) for i in range(n_rounds)]).reshape(
-            n_rounds, -1 if n_rounds else 1
-        )
+        rates = as_real([given(first_round + i) for i in range(n_rounds)])
+        rates = rates.reshape(n_rounds, -1 if n_rounds else 1)
     else:
         try:
             rates = as_real(None if isinstance(given, str) else given)
@@ -162,11 +160,7 @@ def read_rates(given: Any, first_round: int, n_rounds: int, k: int) -> Float[Any
         )
     if rates.ndim == 0 or (rates.ndim == 1 and len(rates) == n_rounds):
         rates = rates[..., None]
-    if (
-        rates.ndim > 2
-        or rates.shape[-1] not in (1, k)
-        or rates.shape[:-1] not in ((), (1,), (n_rounds,))
-    ):
+    if rates.shape[-1] not in (1, k) or rates.shape[:-1] not in ((), (1,), (n_rounds,)):
         raise ValueError(
             f"learning_rate has shape {rates.shape}. Give one number, one for each of the "
             f"{n_rounds} rounds, one for each of the {k} outputs, or an array ({n_rounds}, {k})."

@@ -14,10 +14,12 @@ from jax import lax
 from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array, Bool, Float
 
-from jaxboost.boosting.derivatives import Derivatives
-from jaxboost.boosting.state import Problem
-from jaxboost.objective.line_search import find_crossing, slopes_along
-from jaxboost.runtime.arrays import clip, ratio
+from jaxboost.boosting.design_matrix import DesignMatrix, Standardisation
+from jaxboost.config import Params
+from jaxboost.model.spec import Linear
+from jaxboost.objective.line_search import Stop, find_crossing, slopes_along
+from jaxboost.objective.safeguards import Derivatives
+from jaxboost.runtime.arrays import AnyArray, as_real, clip, pad_rows, ratio
 
 _MEMORY = 8
 _SLOPE_LEFT = 0.1  # the line search ends at this share of the first slope
@@ -27,50 +29,55 @@ _ROUNDING = 8  # in units of the last place: a slope or a rise below this is noi
 
 
 class Descent(NamedTuple):
-    """The coefficients, and what recent rounds showed of the curvature.
+    """The coefficients, and what recent rounds showed of the curvature."""
 
-    Attributes:
-        gradient: That of the loss and the L2 penalty, before the last step.
-        steps: The last steps, newest first.
-        changes: What each step but the newest did to the gradient.
-    """
-
-    coef: Float[Array, "k f+1"]
-    gradient: Float[Array, "k f+1"]
-    steps: Float[Array, "memory k f+1"]
-    changes: Float[Array, "memory-1 k f+1"]
+    coef: Float[AnyArray, "k f+1"]
+    gradient: Float[AnyArray, "k f+1"]  # of the loss and the L2 penalty, before the last step
+    steps: Float[AnyArray, "memory k f+1"]  # the last ones, newest first
+    changes: Float[AnyArray, "memory-1 k f+1"]  # what each but the newest did to the gradient
 
 
-def start_descent(coef: Float[Array, "k f+1"]) -> Descent:
-    zeros: Any = np.zeros((_MEMORY, *coef.shape), coef.dtype)
-    return Descent(coef, zeros[0], zeros, zeros[1:])
+def start_descent(
+    columns: Standardisation, earlier: Linear | None, intercept: Float[Array, " k"]
+) -> tuple[Descent, Float[Array, " k"]]:
+    """The first coefficients, and the intercept about the centre of these rows."""
+    coef = as_real(np.zeros((len(intercept), len(columns.scale) + 1)))
+    if earlier is not None:
+        coef = pad_rows(as_real(earlier.coef * columns.scale).T, coef.shape[1], 0).T
+        moved = (earlier.coef * (columns.centre - earlier.centre)).sum(axis=-1)
+        intercept = as_real(intercept + moved)
+    zeros = np.zeros((_MEMORY, *coef.shape), coef.dtype)
+    return Descent(coef, zeros[0], zeros, zeros[1:]), intercept
 
 
 def linear_step(
-    problem: Problem, at: Derivatives, last: Descent, rate: Float[Array, " k"]
+    design: DesignMatrix, derivatives: Derivatives, params: Params, last: Descent
 ) -> tuple[Descent, Float[Array, "k n"]]:
     """The state after one round, and what the round adds to the training scores."""
-    design, coef, (l1, l2) = problem.design, last.coef, _penalties(problem)
-    gradient = design.transpose_times(at.g) + l2 * coef
+    coef, rate, (l1, l2) = last.coef, derivatives.rate, _penalties(design, derivatives, params)
+    gradient = design.transpose_times(derivatives.g) + l2 * coef
     # The steepest slope of the whole objective, which the L1 penalty cancels inside its kink.
     slope = gradient + jnp.where(coef == 0, clip(-gradient, -l1, l1), l1 * jnp.sign(coef))
-    free = jnp.append(problem.columns.varies, True) & (rate[:, None] != 0)
+    free = jnp.append(design.columns.varies, True) & (rate[:, None] != 0)
     free &= (coef != 0) | (slope != 0) | (l1 == 0)
     changes = lax.stop_gradient(jnp.concatenate([(gradient - last.gradient)[None], last.changes]))
-    curvature = jnp.abs(at.h).sum(axis=1, keepdims=True) + l2
+    curvature = jnp.abs(derivatives.h).sum(axis=1, keepdims=True) + l2
 
     direction = _direction(*lax.stop_gradient((slope, curvature, free, last.steps, changes)))
     direction = jnp.where((coef == 0) & (l1 > 0) & (direction * slope >= 0), 0, direction)
-    whole, step, moves = _search(*lax.stop_gradient((problem, at, coef, slope, direction, rate)))
+    line = coef, slope, direction
+    whole, step, moves = _search(*lax.stop_gradient((design, derivatives, l1, l2, line)))
     steps = jnp.concatenate([step[None], last.steps[:-1] * (step != 0).any()])
-    inputs = design, at.h, l2, free, coef, slope, rate, whole
+    inputs = design, derivatives.h, l2, free, coef, slope, rate, whole
     step, moves = _as_newton_step(step, moves, (coef + step == 0) & (l1 > 0), inputs)
     return Descent(coef + step, lax.stop_gradient(gradient), steps, changes[:-1]), moves
 
 
-def _penalties(problem: Problem) -> tuple[Float[Array, " f+1"], Float[Array, " f+1"]]:
-    """As in XGBoost, penalties are set against the mean loss. The bias has none."""
-    total, params, scale = problem.objective.total_weight, problem.params, problem.columns.scale
+def _penalties(
+    design: DesignMatrix, derivatives: Derivatives, params: Params
+) -> tuple[Array, Array]:
+    """L1 and L2 by column. As in XGBoost, they are set against the mean loss. The bias has none."""
+    total, scale = derivatives.objective.total_weight, design.columns.scale
     l2 = 0 if params.reg_lambda is None else params.reg_lambda
     per_unit = jnp.append(1 / scale, 0)
     return total * params.reg_alpha * per_unit, total * l2 * per_unit * per_unit
@@ -101,21 +108,21 @@ def _direction(
 
 
 def _search(
-    problem: Problem, at: Derivatives, coef: Array, slope: Array, direction: Array, rate: Array
+    design: DesignMatrix, derivatives: Derivatives, l1: Array, l2: Array, line: tuple
 ) -> tuple[Float[Array, "k f+1"], Float[Array, "k f+1"], Float[Array, "k n"]]:
     """The best step along `direction`, the one to take, and what that adds to the scores."""
-    objective, design, (l1, l2) = problem.objective, problem.design, _penalties(problem)
+    (objective, scores), rate, (coef, slope, direction) = derivatives[:2], derivatives.rate, line
     along, noise = design.times(direction), _ROUNDING * jnp.finfo(coef.dtype).eps
-    initial, was_finite = (slope * direction).sum(), (at.g != 0).any(axis=0)
-    pulls = at.g * along
+    initial, was_finite = (slope * direction).sum(), (derivatives.g != 0).any(axis=0)
+    row_slopes = derivatives.g * along
 
     def slope_at(distance: Array) -> Array:
-        slopes = slopes_along(*objective.evaluate(at.scores + distance * along), along, was_finite)
-        return initial + (slopes - pulls).sum() + distance * (l2 * direction**2).sum()
+        slopes = slopes_along(*objective.evaluate(scores + distance * along), along, was_finite)
+        return initial + (slopes - row_slopes).sum() + distance * (l2 * direction**2).sum()
 
-    flat = jnp.maximum(_SLOPE_LEFT * jnp.abs(initial), noise * jnp.abs(pulls).sum())
-    limits: dict[str, Any] = {"flat": flat, "tolerance": 1e-2, "max_trials": 24}
-    distance = find_crossing(slope_at, initial[None], jnp.ones(1, coef.dtype), **limits).distance
+    flat = jnp.maximum(_SLOPE_LEFT * jnp.abs(initial), noise * jnp.abs(row_slopes).sum())
+    stop = Stop(slope=flat, rtol=1e-2, max_trials=24)
+    distance = find_crossing(slope_at, initial[None], jnp.ones(1, coef.dtype), stop).distance
     whole, share = distance * direction, distance * rate[:, None]
 
     def stop_at_zero(share: Array) -> Array:
@@ -124,13 +131,13 @@ def _search(
 
     def bent() -> tuple[Array, Array]:
         """Stopping at zero leaves the line that was searched, so the objective can rise."""
-        before = objective.terms(at.scores)
+        before = objective.terms(scores)
         before = jnp.where(jnp.isfinite(before), before, jnp.nan)
 
         def attempt(loop: tuple) -> tuple:
             step = stop_at_zero(share * 0.5 ** loop[0].astype(coef.dtype))
             moves = design.times(step)
-            after = objective.terms(at.scores + moves)
+            after = objective.terms(scores + moves)
             rise = jnp.where(jnp.isnan(before), 0, after - before).sum()
             rise += (l1 * (abs(coef + step) - abs(coef)) + l2 * step * (coef + step / 2)).sum()
             return loop[0] + 1, rise <= noise * jnp.nansum(jnp.abs(before)), step, moves

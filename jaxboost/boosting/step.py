@@ -1,7 +1,6 @@
-"""One round of boosting, as a pure function."""
+"""One round of boosting, as a pure function. Every way to train calls it."""
 
-from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,208 +8,119 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxboost.boosting.derivatives import Derivatives, safeguarded, take_outputs
-from jaxboost.boosting.evaluation import agreed
+from jaxboost.boosting.design_matrix import DesignMatrix
 from jaxboost.boosting.linear import linear_step
 from jaxboost.boosting.state import Problem, RoundResult, State
-from jaxboost.distributed.mesh import grow_sharded, propose_sharded_bins
-from jaxboost.objective.implicit import undifferentiated
-from jaxboost.runtime.arrays import clip, ratio
-from jaxboost.tree.constraints import monotone_bounds
+from jaxboost.distributed.mesh import keep_layout, of_first_device
+from jaxboost.objective.derivatives import differentiate
+from jaxboost.objective.objective import perturb
+from jaxboost.objective.safeguards import Derivatives, safeguard
+from jaxboost.runtime.arrays import ratio
 from jaxboost.tree.forest import Forest, no_trees, unstack
-from jaxboost.tree.gain import leaf_score
-from jaxboost.tree.grow import Task
-from jaxboost.tree.leaves import Leaves, diagonal_step, full_step, gather_values, search_multiples
-from jaxboost.tree.protocol import SplitParams, leaf_sums
-from jaxboost.tree.regularisation import (
-    choose_split_params,
-    max_l2_slope,
-    node_means,
-    path_smooth,
-    smooth_paths,
-)
+from jaxboost.tree.grow import grow
+from jaxboost.tree.leaves import fit_leaves, gather_values
+from jaxboost.tree.regularisation import choose_split_params
 from jaxboost.tree.sampling import sample_rows
-from jaxboost.tree.structure import Outline, ancestors, to_forest
-
-Fitted = tuple[Forest, Int[Array, " n"], Bool[Array, ""]]
+from jaxboost.tree.structure import FixedSplits
 
 
-def boost_round(
-    problem: Problem, state: State, rate: Float[Array, " k"]
+@jax.jit
+def step(problem: Problem, state: State, rate: Float[Array, " k"]) -> tuple[State, RoundResult]:
+    """Add a round's trees to the scores of `n` rows and `k` outputs, at each output's rate."""
+    params, kernels, X = problem.params, problem.kernels, problem.features
+    monotone, interactions = problem.constraints
+    objective, scores = replace(problem.objective, params=state.learned.params), state.scores
+    width, n_trees = params.leaf_width(len(rate)), params.trees_per_round(len(rate))
+
+    # 1. Derivatives: each row's gradient and Hessian, made safe for a Newton step.
+    if objective.coupled:
+        scores = perturb(scores, state.perturbation, objective.identity, params.random_state)
+    seed = params.random_state + (state.round.astype(jnp.uint32) << 12)
+    g, h = differentiate(objective, scores, params.hessian != "auto", seed)
+    known = state.guards, problem.n_rows, state.round - problem.first_round
+    derivatives = safeguard(params.step, objective, scores, g, h, rate, *known)
+    state = state._replace(guards=derivatives.guards)
+    if isinstance(X, DesignMatrix):
+        return _add_coefficients(problem, state, X, derivatives)
+
+    def add_tree(state: State, index: Int[Array, ""]) -> tuple[State, tuple[Forest, Array]]:
+        own = derivatives.of_outputs(index // params.num_parallel_tree * width, width)
+        row_key, jitter_key, feature_key = _keys(params.random_state, state.round, index)
+        split_params = choose_split_params(params, own, monotone, jitter_key)
+        # 2. Sample the rows.
+        sample = sample_rows(row_key, params, own.split_g, objective.weight > 0, problem.group)
+        # 3. Grow a tree: histograms of the derivatives, and the splits of the highest gain.
+        if isinstance(X, FixedSplits):
+            tree = X.tree(kernels, state.round * n_trees + index, split_params.monotone, params)
+        else:
+            tree = grow(kernels, X, own, sample, split_params, interactions, params, feature_key)
+        # 4. Leaves: -G/(H+λ) times the rate, with a line search where that step is poor.
+        fitted, searched = fit_leaves(kernels, tree, own, sample, split_params, params)
+        # 5. Update the scores.
+        return _update_scores(problem, state, fitted, tree.leaf), (fitted, searched)
+
+    state, (trees, searched) = lax.scan(add_tree, state, jnp.arange(n_trees, dtype=jnp.int32))
+    state = _update_safeguards(state, derivatives, trees, searched, params.num_parallel_tree)
+    return _end_round(problem, state, unstack(trees), rate)
+
+
+def _keys(seed: Array, round_index: Array, tree_index: Array) -> Array:
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), round_index), tree_index)
+    return jax.random.split(key, 3)
+
+
+def _update_scores(problem: Problem, state: State, tree: Forest, leaf: Int[Array, " n"]) -> State:
+    """Add a tree's values for the training rows, whose leaves are known, and for the other sets."""
+
+    def added(scores: Array, leaf: Array) -> Array:
+        return scores + gather_values(tree.nodes.value, leaf, tree.output[0], len(scores))
+
+    walk = problem.kernels.traverse
+    leaves = [walk(*lax.stop_gradient((tree, X)))[0] for X in problem.eval_features]
+    eval_scores = tuple(map(added, state.eval_scores, leaves))
+    return state._replace(scores=added(state.scores, leaf), eval_scores=eval_scores)
+
+
+def _update_safeguards(
+    state: State,
+    derivatives: Derivatives,
+    trees: Forest,
+    searched: Bool[Array, " trees"],
+    copies: int,
+) -> State:
+    possible = derivatives.scale.null_gain.sum() * derivatives.n_rows * copies
+    unfitted = lax.stop_gradient(jnp.maximum(1 - ratio(trees.nodes.gain.sum(), possible), 0))
+    unfitted = unfitted.astype(state.scores.dtype)
+    guards = state.guards._replace(needs_line_search=searched.any(), unfitted=unfitted)
+    return state._replace(guards=guards)
+
+
+def _add_coefficients(
+    problem: Problem, state: State, X: DesignMatrix, derivatives: Derivatives
 ) -> tuple[State, RoundResult]:
-    problem = problem.with_loss_params(state.learned.params)
-    at = safeguarded(problem, state, rate)
-    if state.descent is None:
-        fit_one = partial(fit_tree, problem, at, rate, state.round)
-        state, trees = add_trees(problem, state, at, fit_one)
-    else:
-        state, trees = _add_linear(problem, state, at, rate)
-    if problem.update is not None:
-        learned = problem.update(problem.objective, state.scores, state.learned)
-        state = state._replace(learned=learned)
-        problem = problem.with_loss_params(state.learned.params)
+    """The linear booster's round, in place of trees."""
+    last: Any = state.descent
+    descent, moves = linear_step(X, derivatives, problem.params, last)
+    sets: Any = zip(state.eval_scores, problem.eval_features, strict=True)
+    eval_scores = tuple(scores + rows.times(descent.coef - last.coef) for scores, rows in sets)
+    state = state._replace(scores=state.scores + moves, eval_scores=eval_scores, descent=descent)
+    return _end_round(problem, state, no_trees(len(moves), moves.dtype), derivatives.rate)
 
-    values, best = jnp.zeros((0, 1), state.scores.dtype), state.best._replace(round=state.round)
+
+def _end_round(
+    problem: Problem, state: State, trees: Forest, rate: Float[Array, " k"]
+) -> tuple[State, RoundResult]:
+    """Move the loss's own parameters, and score the evaluation sets."""
+    learned, values = state.learned, jnp.zeros((0, 1), state.scores.dtype)
+    if problem.update_loss_params is not None:
+        learned = problem.update_loss_params(problem.objective, state.scores, learned)
+    stopping = state.stopping._replace(best_round=state.round)
     if problem.scorers:
         sets = zip(problem.scorers, state.eval_scores, strict=True)
-        values = agreed(problem.kernels, jnp.stack([s.values(scores) for s, scores in sets]))
-        best = state.best.updated(problem.stopping, values, state.round)
-    state = state.next_round()._replace(best=best)
-    coef = None if state.descent is None else state.descent.coef
-    return state, RoundResult(trees, values, rate, state.learned.params, coef)
-
-
-def add_trees(
-    problem: Problem, state: State, at: Derivatives, fit_one: Callable[[Array], Fitted]
-) -> tuple[State, Forest]:
-    """Add the round's trees, `fit_one(0)`, `fit_one(1)` and so on, to every set's scores."""
-
-    def add_tree(totals: tuple, index: Array) -> tuple[tuple, Forest]:
-        scores, eval_scores, _ = totals
-        tree, leaf, poor = fit_one(index)
-
-        def added(scores: Array, leaf: Array) -> Array:
-            return scores + gather_values(tree.nodes.value, leaf, tree.output[0], len(scores))
-
-        leaves = [
-            problem.kernels.traverse(*lax.stop_gradient((tree, X)))[0]
-            for X in problem.eval_features
-        ]
-        return (added(scores, leaf), tuple(map(added, eval_scores, leaves)), totals[2] | poor), tree
-
-    totals = state.scores, state.eval_scores, jnp.bool_(False)
-    (scores, eval_scores, poor), trees = lax.scan(
-        add_tree, totals, jnp.arange(problem.trees_per_round, dtype=jnp.int32)
-    )
-    possible = at.typical.chance.sum() * problem.n_rows * problem.params.num_parallel_tree
-    unfitted = lax.stop_gradient(jnp.maximum(1 - ratio(trees.nodes.gain.sum(), possible), 0))
-    guards = at.guards._replace(poor=poor, unfitted=unfitted.astype(scores.dtype))
-    state = state._replace(scores=scores, eval_scores=eval_scores, guards=guards, peak=at.peak)
-    return state, unstack(trees)
-
-
-def _add_linear(
-    problem: Problem, state: State, at: Derivatives, rate: Float[Array, " k"]
-) -> tuple[State, Forest]:
-    descent, moves = linear_step(problem, at, state.descent, rate)
-    step, sets = descent.coef - state.descent.coef, problem.eval_features
-    eval_scores = tuple(s + X.times(step) for s, X in zip(state.eval_scores, sets, strict=True))
-    state = state._replace(scores=state.scores + moves, eval_scores=eval_scores)
-    return state._replace(guards=at.guards, descent=descent), no_trees(len(rate), moves.dtype)
-
-
-def fit_tree(
-    problem: Problem, at: Derivatives, rate: Float[Array, " k"], round_index: Array, index: Array
-) -> Fitted:
-    """A round's `index`th tree, each row's leaf, and whether its Newton step was poor."""
-    params, kernels, bins = problem.params, problem.kernels, problem.bins
-    output = index // params.num_parallel_tree * problem.leaf_width
-    key = jax.random.fold_in(
-        jax.random.fold_in(jax.random.key(params.random_state), round_index), index
-    )
-    at, rate = (
-        at.of_outputs(output, problem.leaf_width),
-        take_outputs(rate, output, problem.leaf_width),
-    )
-    row_key, rule_key, key = jax.random.split(key, 3)
-    rules = rules_for(problem, at, output, jax.random.key_data(rule_key)[0])
-    g, h, sampled, draw = at.split_g, at.h, problem.objective.weight > 0, None
-    if params.tree_method == "approx":
-        mass = lax.stop_gradient(ratio(jnp.abs(h), rules.average[:, None]).sum(axis=0))
-        bins = propose_sharded_bins(bins, mass, params.max_bin, kernels)
-    if params.subsample is not None:
-        draw = sample_rows(row_key, params, lax.stop_gradient(g), sampled, problem.group)
-        draw = lax.stop_gradient(draw)
-        g, h, sampled = g * draw, h * draw, sampled & (draw > 0)
-
-    task = Task(
-        bins, g, h, sampled, rules, jnp.asarray(problem.constraints.interactions), params, key
-    )
-    shape, leaf = undifferentiated(partial(grow_sharded, kernels), task)
-    leaves = gather_leaves(problem, at, rules, output, leaf, draw, len(shape.left))
-    value, poor = solve_leaves(problem, at, leaves, shape.outline, rate)
-    return (
-        to_forest(shape, bins.layout, value, lax.stop_gradient(leaves.total_h), output),
-        leaf,
-        poor,
-    )
-
-
-def rules_for(problem: Problem, at: Derivatives, output: Int[Array, ""], seed: Any) -> SplitParams:
-    monotone = take_outputs(jnp.asarray(problem.constraints.monotone), output, len(at.g), axis=1)
-    return choose_split_params(
-        problem.params, problem.n_rows, at.typical, at.guards, monotone, seed
-    )
-
-
-def gather_leaves(
-    problem: Problem,
-    at: Derivatives,
-    rules: SplitParams,
-    output: Array,
-    leaf: Array,
-    draw: Any,
-    n_nodes: int,
-) -> Leaves:
-    g, h = (at.g, at.h) if draw is None else (at.g * draw, at.h * draw)
-    totals = leaf_sums(problem.kernels, leaf, (g, h), n_nodes)
-    most_pull = max_l2_slope(problem.params, at.typical, at.guards)
-    return Leaves(problem.objective, at.scores, output, leaf, draw, g, *totals, rules, most_pull)
-
-
-def solve_leaves(
-    problem: Problem, at: Derivatives, leaves: Leaves, outline: Outline, rate: Float[Array, " w"]
-) -> tuple[Float[Array, "nodes w"], Bool[Array, ""]]:
-    """Leaf values, the learning rate included, and whether the Newton step was poor."""
-    params, kernels, bounds = problem.params, problem.kernels, outline.bounds
-    step = full_step(kernels, leaves, rate != 0) if problem.full_hessian else diagonal_step(leaves)
-    value = clip(step, bounds[:, 0], bounds[:, 1])
-    poor, changed = jnp.bool_(False), ~outline.ordered
-    if params.step != "newton":
-        # Refining costs passes over the rows, so a loss that needs none is only checked now and
-        # then. Coupled leaves can overshoot together, however short their steps are, unless they
-        # are coupled only through many separate groups.
-        guards, always, objective = at.guards, params.step == "gradient", problem.objective
-        entangled = objective.coupled and objective.sample is None
-        far = (~guards.quadratic & (jnp.abs(step * rate) > guards.reach)).any()
-        wanted = always | entangled | at.due | guards.poor | guards.kinked.any() | far
-        multiple, poor = search_multiples(kernels, leaves, step, guards, rate, wanted, always)
-        changed |= (multiple != 1).any()
-        value = jnp.where(
-            changed, clip(step * multiple[:, None], bounds[0, 0], bounds[0, 1]), value
-        )
-
-    jumps = ancestors(outline.left, params.max_depth)
-    strength = path_smooth(params, problem.n_rows)
-    if strength is not None:
-        prior_rows = strength * _unexplained(problem, at, leaves)
-        value = smooth_paths(
-            jumps, value, leaves.total_h, _count_rows(problem, at, leaves), prior_rows
-        )
-        changed |= prior_rows > 0
-    if len(leaves.rules.monotone):
-        means = lax.stop_gradient(node_means(jumps, value, leaves.total_h))
-        held = monotone_bounds(outline.left, outline.direction, means)
-        value = jnp.where(changed, clip(value, held[:, 0], held[:, 1]), value)
-    used = (outline.left == 0) & (jnp.arange(len(step)) < outline.size)
-    return jnp.where(used[:, None], value * rate / params.num_parallel_tree, 0), poor
-
-
-def _count_rows(problem: Problem, at: Derivatives, leaves: Leaves) -> Float[Array, "nodes 1"]:
-    """Each leaf's curvature in average rows or, where that is only a stand-in, its real rows."""
-    weight = problem.objective.weight
-    return lax.cond(
-        at.guards.kinked.any(),
-        lambda: leaves.add_up(problem.kernels, (weight[None] > 0).astype(weight.dtype))[0],
-        lambda: ratio(leaves.total_h, at.typical.average).mean(axis=1, keepdims=True),
-    )
-
-
-def _unexplained(problem: Problem, at: Derivatives, leaves: Leaves) -> Float[Array, ""]:
-    """The share of the first squared gradients that is left after this tree.
-
-    It stays high on noisy data, which needs shrinking, and falls on data that does not.
-    """
-    rules, n = leaves.rules, problem.n_rows
-    fitted = leaf_score(leaves.total_g, leaves.total_h, rules.l1, rules.l2, -jnp.inf, jnp.inf).sum()
-    return ratio(jnp.maximum(at.typical.chance.sum() - fitted / n, 0), at.peak.sum())
+        values = jnp.stack([scorer.values(scores, learned.params) for scorer, scores in sets])
+        values = of_first_device(problem.kernels, values)
+        stopping = state.stopping.after(state.round, values[-1])
+    state = state._replace(round=state.round + 1, perturbation=0 * state.perturbation)
+    state = state._replace(stopping=stopping, learned=learned)
+    result = RoundResult(trees, values, rate, state.parameters, stopping.best_round)
+    return keep_layout(problem.kernels, state, result)

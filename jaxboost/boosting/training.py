@@ -1,115 +1,149 @@
-"""Collecting rounds into a model."""
+"""A fit between two rounds, and the model that its rounds add up to."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import register_dataclass
+from jaxtyping import Array, Float, Int, PyTree
 
-from jaxboost.boosting.init import Setup
-from jaxboost.boosting.state import Problem, RoundResult
+from jaxboost.boosting.design_matrix import DesignMatrix
+from jaxboost.boosting.state import Problem, RoundResult, State
 from jaxboost.config import LEAF_NUMBERS, Params
+from jaxboost.distributed.mesh import in_input_order
 from jaxboost.model.model import Model
-from jaxboost.model.spec import Linear
-from jaxboost.runtime.arrays import is_traced, read_only
-from jaxboost.tree.forest import compact, concatenate
+from jaxboost.model.spec import Linear, Spec
+from jaxboost.runtime.arrays import AnyArray, is_traced, numpy_for, read_only, static
+from jaxboost.runtime.devices import Placement
+from jaxboost.tree.forest import compact, concatenate, unstack
 
 
-def _numpy_for(tree: Any) -> Any:
-    return jax.numpy if is_traced(tree) else np
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """What never reaches a compiled round. Rounds are counted from the first of `init_model`."""
 
-
-def leaf_settings(problem: Problem, rates: Any) -> dict[str, Any]:
-    """See `Model.settings`."""
-    settings = {name: getattr(problem.params, name) for name in LEAF_NUMBERS}
-    settings |= {"learning_rate": rates, "monotone": problem.constraints.monotone}
-    return jax.tree.map(lambda a: _numpy_for(a).asarray(a), settings)
-
-
-@dataclass
-class Record:
-    """The outcomes so far. Rounds are counted from the first of `init_model`."""
-
-    setup: Setup
     params: Params
-    outcomes: list[RoundResult] = field(default_factory=list)
+    spec: Spec
+    placement: Placement
+    n_rows: int
+    first_round: int
+    sets: tuple[str, ...]  # the names of the evaluation sets
+    labels: tuple[str, ...]  # and of their values: the loss, then the metrics
+    shift: Float[np.ndarray, " k"]  # what centring the targets has taken from the scores
 
-    @property
-    def first_round(self) -> int:
-        earlier = self.params.init_model
-        return 0 if earlier is None else int(earlier.best_iteration) + 1
-
-    def history(self, n_rounds: int) -> dict[str, dict[str, Any]]:
-        xp = _numpy_for([outcome.values for outcome in self.outcomes])
-        values = xp.concatenate([outcome.values for outcome in self.outcomes])
+    def history(self, values: Float[AnyArray, "rounds sets m"]) -> dict[str, dict[str, AnyArray]]:
         earlier = {} if self.params.init_model is None else self.params.init_model.history
         unknown = np.full(self.first_round, np.nan, values.dtype)
 
-        def series(name: str, label: str, new: Any) -> Any:
+        def series(name: str, label: str, new: AnyArray) -> AnyArray:
             old = earlier.get(name, {}).get(label, unknown)[: self.first_round]
-            return xp.concatenate([old, new])[:n_rounds]
+            return numpy_for(new).concatenate([old, new])
 
         return {
-            name: {label: series(name, label, values[:, i, j]) for j, label in enumerate(labels)}
-            for i, (name, labels) in enumerate(self.setup.labels)
+            name: {
+                label: series(name, label, values[:, i, j]) for j, label in enumerate(self.labels)
+            }
+            for i, name in enumerate(self.sets)
         }
 
-    def model(self, n_rounds: int, best: Any = None) -> Model:
-        """The model as it stood after `n_rounds`. `best` overrides its own best round."""
-        setup, earlier = self.setup, self.params.init_model
-        forests = [outcome.trees for outcome in self.outcomes]
-        if earlier is not None:
-            forests.insert(
-                0, compact(earlier.forest, self.first_round * setup.spec.trees_per_round)
-            )
-        forest, intercept = concatenate(forests), setup.intercept
-        if not is_traced(forest):
-            forest = compact(forest, n_rounds * setup.spec.trees_per_round)
-            forest, intercept = jax.tree.map(read_only, (forest, intercept))
-        best = self.best_round(n_rounds) if best is None else best
-        learned = self._after(best, setup.state.learned.params, "loss_params")
-        history, settings = self.history(n_rounds), self._settings(n_rounds)
-        model = Model(forest, intercept, best, history, learned, setup.spec, settings=settings)
-        return model if setup.state.descent is None else self._with_coefficients(model, n_rounds)
-
-    def _after(self, best: Any, first: Any, name: str) -> Any:
-        """A field of the outcomes as it stood after round `best`."""
-        path = [
-            jax.tree.map(lambda a: _numpy_for(a).asarray(a)[None], first),
-            *(getattr(o, name) for o in self.outcomes),
-        ]
-        xp = _numpy_for((path, best))
-        return jax.tree.map(lambda *a: xp.concatenate(a)[best + 1 - self.first_round], *path)
-
-    def _settings(self, n_rounds: int) -> dict[str, Any]:
-        rates, earlier = [outcome.rate for outcome in self.outcomes], self.params.init_model
-        if earlier is not None:
-            if "learning_rate" not in earlier.settings:
-                return {}
-            rates.insert(0, earlier.settings["learning_rate"][: self.first_round])
-        return leaf_settings(self.setup.problem, _numpy_for(rates).concatenate(rates)[:n_rounds])
-
-    def _with_coefficients(self, model: Model, n_rounds: int) -> Model:
-        coef = self._after(model.best_iteration, self.setup.state.descent.coef, "coef")
-        xp = _numpy_for(coef)
-        centre, scale = (xp.asarray(a) for a in self.setup.problem.columns[:2])
-        linear = Linear(coef[:, :-1] / scale, centre, n_rounds)
-        return replace(model, intercept=model.intercept + coef[:, -1], linear=linear)
-
-    def best_round(self, n_rounds: int) -> Any:
-        stopping, new_rounds = self.setup.problem.stopping, n_rounds - self.first_round
-        if new_rounds == 0 or not self.params.early_stopping_rounds:
+    def best_iteration(self, n_rounds: int, best_round: Any, column: Any) -> Any:
+        """The last of `n_rounds` or, with early stopping, the best round in that column."""
+        if n_rounds == self.first_round or not self.params.early_stopping_rounds:
             return n_rounds - 1
-        values = [outcome.values for outcome in self.outcomes]
-        xp = _numpy_for(values)
-        watched = xp.concatenate(values)[:new_rounds, -1, xp.asarray(stopping.column)] * xp.asarray(
-            stopping.sign
-        )
-        best = self.first_round + xp.argmin(xp.where(xp.isnan(watched), np.inf, watched))
-        if xp is np and not (watched < np.inf).any():
-            name, labels = self.setup.labels[-1]
+        if is_traced(best_round):
+            return jax.numpy.maximum(best_round, self.first_round)
+        if best_round < self.first_round:
             raise FloatingPointError(
-                f"{labels[int(stopping.column)]} on evals[{name!r}] was never finite, so early "
-                "stopping cannot choose a round. Check its targets, or use another eval_metric."
+                f"{self.labels[int(column)]} on evals[{self.sets[-1]!r}] was never finite, so "
+                "early stopping cannot choose a round. Check its targets, or use another "
+                "eval_metric."
             )
-        return int(best) if xp is np else best
+        return int(best_round)
+
+
+@register_dataclass
+@dataclass(frozen=True, eq=False)
+class Training:
+    """A fit between two rounds. It is a pytree of fixed shape, so `lax.scan` can carry it."""
+
+    problem: Problem
+    state: State
+    rates: Float[AnyArray, "rounds k"]
+    intercept: Float[AnyArray, " k"]
+    first_parameters: PyTree  # `State.parameters` before the first round
+    place: Int[AnyArray, " n"] | None  # on a mesh, each input row's position
+    setup: Setup = static()
+
+    @property
+    def round(self) -> Any:
+        """The number of rounds so far."""
+        return self.state.round
+
+    @property
+    def scores(self) -> Any:
+        """The training rows' raw scores: `(n,)`, or `(n, outputs)`."""
+        setup = self.setup
+        with setup.placement.active():
+            scores = self.in_order(self.state.scores)[:, : setup.n_rows].T + setup.shift
+            return scores if setup.spec.n_outputs else scores[:, 0]
+
+    def in_order(self, values: Float[Array, "... m"]) -> Float[Array, "... n"]:
+        mesh = self.setup.placement.mesh
+        return values if mesh is None else in_input_order(values, self.place, mesh)
+
+    def model(self, rounds: RoundResult | Sequence[RoundResult]) -> Model:
+        """The model from every round that `step` gave: in a list, or stacked by `lax.scan`."""
+        if not isinstance(rounds, RoundResult):
+            if not len(rounds):
+                raise ValueError("A model needs at least one round from jb.step.")
+            stack = numpy_for(rounds).stack
+            rounds = jax.tree.map(lambda *parts: stack(parts), *rounds)
+        rounds = rounds if is_traced(rounds) else jax.device_get(rounds)
+        chunk = rounds._replace(trees=unstack(rounds.trees))
+        return make_model(self, [chunk], self.setup.first_round + len(chunk.values))
+
+
+def make_model(
+    training: Training, chunks: Sequence[RoundResult], n_rounds: int, best: Any = None
+) -> Model:
+    """The model as it stood after `n_rounds`. `best` overrides its own best round."""
+    setup, spec, earlier = training.setup, training.setup.spec, training.setup.params.init_model
+    forests, first, xp = [chunk.trees for chunk in chunks], setup.first_round, numpy_for(chunks)
+    if earlier is not None:
+        forests.insert(0, compact(earlier.forest, first * spec.trees_per_round))
+    forest, intercept = concatenate(forests), training.intercept
+    if not is_traced(forest):
+        forest = compact(forest, n_rounds * spec.trees_per_round)
+        forest, intercept = jax.tree.map(read_only, (forest, intercept))
+    parts = (chunk._replace(trees=None) for chunk in chunks)
+    new = jax.tree.map(lambda *a: xp.concatenate(a)[: n_rounds - first], *parts)
+    if best is None:
+        found = new.best_round[-1] if n_rounds > first else None
+        best = setup.best_iteration(n_rounds, found, training.state.stopping.column)
+    loss_params, coef = jax.tree.map(
+        lambda start, later: xp.concatenate([xp.asarray(start)[None], later])[best + 1 - first],
+        training.first_parameters,
+        new.parameters,
+    )
+    history, settings = setup.history(new.values), _settings(training, new.rate)
+    model = Model(forest, intercept, best, history, loss_params, spec, settings=settings)
+    if not isinstance(X := training.problem.features, DesignMatrix):
+        return model
+    centre, scale = (xp.asarray(a) for a in X.columns[:2])
+    linear = Linear(coef[:, :-1] / scale, centre, n_rounds)
+    return replace(model, intercept=intercept + coef[:, -1], linear=linear)
+
+
+def _settings(training: Training, rates: Float[AnyArray, "rounds k"]) -> dict[str, Any]:
+    """See `Model.settings`."""
+    problem, setup = training.problem, training.setup
+    if (earlier := setup.params.init_model) is not None:
+        if "learning_rate" not in earlier.settings:
+            return {}
+        old = earlier.settings["learning_rate"][: setup.first_round]
+        rates = numpy_for(rates).concatenate([old, rates])
+    settings = {name: getattr(problem.params, name) for name in LEAF_NUMBERS}
+    settings |= {"learning_rate": rates, "monotone": problem.constraints.monotone}
+    return jax.tree.map(lambda a: numpy_for(a).asarray(a), settings)

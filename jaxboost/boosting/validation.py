@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxboost.boosting.evaluation import metric_arguments, read_metrics
@@ -18,6 +19,7 @@ from jaxboost.data.bins import Bins
 from jaxboost.data.dataset import Data
 from jaxboost.data.schema import Schema
 from jaxboost.losses.loss import Loss
+from jaxboost.metrics import Metric
 from jaxboost.model.model import Model
 from jaxboost.model.predict import link_arguments
 from jaxboost.objective.bind import loss_arguments
@@ -104,11 +106,8 @@ def check_extras_are_used(loss: Loss, data: Data, params: Params) -> None:
     own = first_loss_params(params)
     used = loss_arguments(loss, data, own) + link_arguments(loss.link, data.extras, own)
     if params.eval_metric is not None:
-        used += [
-            name
-            for m in read_metrics(params.eval_metric, loss)
-            for name in metric_arguments(m, data)
-        ]
+        for metric in read_metrics(params.eval_metric, loss):
+            used += metric_arguments(metric, data)
     for name in data.extras:
         _refuse(
             name not in used,
@@ -117,7 +116,14 @@ def check_extras_are_used(loss: Loss, data: Data, params: Params) -> None:
         )
 
 
-def check_eval_set(loss: Loss, rows: Data, training: Data, loss_params: Any) -> None:
+def check_eval_set(
+    loss: Loss,
+    metrics: list[Metric],
+    n_outputs: int | None,
+    rows: Data,
+    training: Data,
+    loss_params: Any,
+) -> None:
     _refuse(
         (rows.base_margin is None) != (training.base_margin is None),
         "Either both the training rows and this set have a base_margin, or neither does. "
@@ -134,6 +140,9 @@ def check_eval_set(loss: Loss, rows: Data, training: Data, loss_params: Any) -> 
     if loss.check is not None and rows.y is not None and not is_traced(rows.y):
         loss.check(rows.y)
     _check_labels_are_known(loss.n_outputs, rows.y, training.y)
+    for metric in metrics:
+        if metric.check is not None and isinstance(rows.y, np.ndarray):
+            metric.check(rows.y, n_outputs)
 
 
 def _check_labels_are_known(count_outputs: Any, y: Any, training_y: Any) -> None:
@@ -153,7 +162,7 @@ def check_init_model(model: Any, data: Data, n_outputs: int | None, params: Para
             "init_model cannot be traced: it sets the shape of the program. Close over it, or "
             "continue with jb.init and jb.step."
         )
-    spec, k = model.spec, n_outputs or 1
+    spec = model.spec
     _refuse(
         spec.n_outputs != n_outputs,
         f"init_model has {spec.n_outputs or 'scalar'} outputs, "
@@ -161,15 +170,18 @@ def check_init_model(model: Any, data: Data, n_outputs: int | None, params: Para
     )
     booster = "gbtree" if model.linear is None else "gblinear"
     _refuse(booster != params.booster, f"init_model has booster={booster!r}. Use the same.")
-    width = k if params.multi_strategy == "multi_output_tree" else 1
-    _refuse(
-        (model.forest.nodes.value.shape[1], spec.trees_per_round)
-        != (width, params.num_parallel_tree * k // width),
-        "init_model was trained with another multi_strategy or num_parallel_tree. Use the same.",
-    )
+    check_same_layout("init_model", model, params)
     _refuse(
         spec.needs_margin != (data.base_margin is not None),
         "Either both init_model and these rows have a base_margin, or neither does.",
+    )
+
+
+def check_same_layout(name: str, model: Model, params: Params) -> None:
+    k, width = len(model.spec.offset), model.forest.nodes.value.shape[1]
+    _refuse(
+        (width, model.spec.trees_per_round) != (params.leaf_width(k), params.trees_per_round(k)),
+        f"{name} was trained with another multi_strategy or num_parallel_tree. Use the same.",
     )
 
 
@@ -202,11 +214,11 @@ def check_sizes(data: Data, n_outputs: int) -> None:
 
 
 def check_tree_memory(params: Params, bins: Bins, n_outputs: int) -> None:
-    """A tree in training has room for every node that it could have."""
-    width = n_outputs if params.multi_strategy == "multi_output_tree" else 1
+    """A tree in training has space for every node that it could have."""
+    width = params.leaf_width(n_outputs)
     nodes, words = tree_sizes(params, bins, width).nodes, bins.level_words
     growing = 100 + 80 * width + 12 * words + 24 * width**2 * (params.hessian == "full")
-    finished = 12 * (8 + width + words) * params.num_parallel_tree * n_outputs // width
+    finished = 12 * (8 + width + words) * params.trees_per_round(n_outputs)
     searching = 64 * bins.widest * width
     needed = nodes * (growing + finished) + searching
     if needed > MAX_WORKING_BYTES:
@@ -222,3 +234,30 @@ def check_tree_memory(params: Params, bins: Bins, n_outputs: int) -> None:
             f"{needed / 2**30:,.0f} GiB, and the limit is {MAX_WORKING_BYTES >> 30}. To need less: "
             f"{'; '.join(cure for cure, helps in cures.items() if helps)}."
         )
+
+
+def count_outputs(loss: Loss, data: Data) -> int | None:
+    """The length of a row's score, or None if it is a scalar. It also checks the targets."""
+    count: Any = loss.n_outputs
+    y: Any = data.y
+    if loss.check is not None and not is_traced(data.y):
+        if data.y is None:
+            raise ValueError("This loss needs targets: pass y.")
+        loss.check(data.y)
+    try:
+        n_outputs = count(y) if callable(count) else count
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError):
+        raise TypeError(
+            "This loss counts its outputs from y, which is traced. State the number: "
+            "dataclasses.replace(loss, n_outputs=K)."
+        ) from None
+    check_sizes(data, int(n_outputs or 1))
+    return None if n_outputs is None else int(n_outputs)
+
+
+def check_binary_labels(data: Data) -> None:
+    y = data.y
+    _refuse(
+        y is None or y.ndim != 1 or not (is_traced(y) or np.isin(y, (0, 1)).all()),
+        "scale_pos_weight needs labels y of 0 and 1. Use weight= for other targets.",
+    )

@@ -1,33 +1,27 @@
 """The two forms in which kernels read a table: its values, and its bins."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.tree_util import register_dataclass
+from jaxtyping import Bool, Float, Float32, Int32, PyTree, UInt
 from scipy import sparse
 
 from jaxboost.data.schema import Schema
-from jaxboost.runtime.arrays import pad_rows, padded_size, read_only, static
-from jaxboost.runtime.devices import stays_in_jax
+from jaxboost.runtime.arrays import AnyArray, pad_rows, padded_size, read_only, static
+from jaxboost.runtime.devices import COLUMNS, ROWS, WHOLE, stays_in_jax
 from jaxboost.runtime.wide import Wide
 
 
 class Matrix(NamedTuple):
-    """Dense or compressed-row features, in float32 or float64.
+    """Dense or compressed-row features, in float32 or float64."""
 
-    Attributes:
-        values: `(rows, features)` if dense, `(1, entries)` if sparse.
-        row_start: `(rows + 1,)` int32 positions of each row's entries. Empty if dense.
-        columns: `(entries,)` int32, ascending within a row. Empty if dense.
-        absent: The float32 value of an entry that is not stored: zero or NaN.
-    """
-
-    values: Any
-    row_start: Any
-    columns: Any
-    absent: Any
+    values: Float[AnyArray, "n f"] | Wide  # `(1, entries)` if sparse
+    row_start: Int32[AnyArray, " n+1"]  # the positions of each row's entries. Empty if dense.
+    columns: Int32[AnyArray, " entries"]  # ascending within a row. Empty if dense.
+    absent: Float32[AnyArray, ""] | np.float32  # the value of an entry that is not stored: 0 or NaN
 
 
 _NO_INDICES = read_only(np.zeros(0, np.int32))
@@ -71,53 +65,38 @@ class Layout(NamedTuple):
 
     A numeric value belongs to the first bin whose edge is not below it, and a level to the bin
     of its own index. A feature with missing values has one more bin, its last.
-
-    Attributes:
-        start: `(features + 1,)` int32, each feature's first bin.
-        n_values: `(features,)` int32, its number of bins that hold values.
-        categorical: `(features,)` bool.
-        absent: `(features,)` int32, its bin for an entry that a sparse matrix does not store.
-        edges: `(bins,)` float64, padded. A feature's last edge is infinite, except with exact
-            bins, whose edges are the values themselves.
     """
 
-    start: Any
-    n_values: Any
-    categorical: Any
-    absent: Any
-    edges: Any
+    start: Int32[AnyArray, " f+1"]  # each feature's first bin
+    n_values: Int32[AnyArray, " f"]  # its number of bins that hold values
+    categorical: Bool[AnyArray, " f"]
+    absent: Int32[AnyArray, " f"]  # its bin for an entry that a sparse matrix does not store
+    # `(bins,)`, padded. A feature's last is infinite, but the edges of exact bins are their values.
+    edges: Wide
 
 
 class Cells(NamedTuple):
-    """Each row's bins. Either the first array is empty or the other two are.
+    """Each row's bins. Either the first array is empty or the other two are."""
 
-    Attributes:
-        by_feature: `(features, rows)` unsigned, counted from the feature's first bin.
-        row_start: `(rows + 1,)` int32 positions of each row's entries.
-        entries: `(entries,)` int32 on the axis of all bins, so ascending within a row.
-    """
-
-    by_feature: Any
-    row_start: Any
-    entries: Any
+    by_feature: UInt[AnyArray, "f n"]  # counted from the feature's first bin
+    row_start: Int32[AnyArray, " n+1"]  # the positions of each row's entries
+    entries: Int32[AnyArray, " entries"]  # on the axis of all bins, so ascending within a row
 
 
 @register_dataclass
 @dataclass(frozen=True)
 class Bins:
-    """A table as the grower sees it.
-
-    Attributes:
-        index: Whatever else the kernels derive from the cells, once for all trees.
-        widest: No feature has more bins than this.
-        level_words: The 32-bit words in a set of levels. Zero with no categorical feature.
-    """
+    """A table as the grower sees it."""
 
     layout: Layout
     cells: Cells
-    index: Any
-    widest: int = static()
-    level_words: int = static()
+    index: PyTree  # whatever else the kernels derive from the cells, once for all trees
+    widest: int = static()  # no feature has more bins than this
+    level_words: int = static()  # the 32-bit words in a set of levels; zero if there are none
+
+    def partition_spec(self) -> Any:
+        """Where each of its arrays has its rows, on a mesh."""
+        return replace(self, layout=WHOLE, cells=Cells._make([COLUMNS, ROWS, ROWS]), index=ROWS)
 
     @property
     def sparse(self) -> bool:

@@ -1,8 +1,9 @@
 """Rows with all that belongs to them."""
 
+import copy
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -82,6 +83,22 @@ class Data(PicklesByPublicName):
                 "Use the same marker for both."
             )
         return read_features(self.X, schema)[0]
+
+    def per_row(self) -> dict[str, Any]:
+        """The arrays that may be traced."""
+        return {name: vars(self)[name] for name in ("y", "weight", "base_margin", "extras")}
+
+    def replace(self, **parts: Any) -> Self:
+        """A copy with other per-row arrays, which are not checked. It shares the bins."""
+        other = copy.copy(self)
+        vars(other).update(parts)
+        return other
+
+    def weigh_positives(self, factor: Any) -> Self:
+        """With the weight of the rows whose label is 1 multiplied by `scale_pos_weight`."""
+        self.features  # noqa: B018 (read once, so that the copy shares it)
+        weight = 1 + (factor - 1) * (self.y == 1)
+        return self.replace(weight=weight if self.weight is None else self.weight * weight)
 
     def map_rows(self, fn: Callable[["Data"], Any]) -> Any:
         """`fn(self)`, for a function of the features with a result for each row."""

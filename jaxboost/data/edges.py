@@ -95,10 +95,10 @@ def find_distinct(
 def prefer_distinct(
     take_sample: Callable[[], Float[np.ndarray, "f n"]],
     distinct: Float[np.ndarray, "f m"],
-    room: Int[np.ndarray, " f"],
+    capacity: Int[np.ndarray, " f"],
 ) -> Float[np.ndarray, "f n"]:
     """A sample can miss rare values, so list all of a column's instead if they fit in its bins."""
-    few, listed = (~np.isnan(distinct)).sum(axis=1) <= room, np.fmax(distinct, distinct[:, :1])
+    few, listed = (~np.isnan(distinct)).sum(axis=1) <= capacity, np.fmax(distinct, distinct[:, :1])
     if few.all():
         return listed
     sample = take_sample()
@@ -185,11 +185,11 @@ def _edges(
     absent: float,
 ) -> tuple[np.ndarray, ...]:
     """The parts of a `Layout` for columns that are sorted, with NaN last, and laid end to end."""
-    width, room, longest = len(n_zeros), 0, 0
+    width, capacity, longest = len(n_zeros), 0, 0
     for j in range(width):
-        room += max(min(bounds[j + 1] - bounds[j], max_bin or len(values)), n_levels[j]) + 2
+        capacity += max(min(bounds[j + 1] - bounds[j], max_bin or len(values)), n_levels[j]) + 2
         longest = max(longest, bounds[j + 1] - bounds[j])
-    edges, used = np.empty(room), 0
+    edges, used = np.empty(capacity), 0
     distinct, counts = np.empty(longest + 1), np.empty(longest + 2, np.int64)
     n_values, n_bins, absent_bin = np.empty((3, width), np.int32)
     for j in range(width):
@@ -270,15 +270,15 @@ def _quantile_edges(distinct: np.ndarray, counts: np.ndarray, n_bins: int, out: 
 
 @jax.jit(static_argnums=1)
 def find_layout_on_device(X: Float[Array, "n f"], max_bin: int | None, absent: Any) -> Layout:
-    """All columns are numeric, and `edges` has room for the most bins that they could need."""
+    """All columns are numeric, and `edges` has space for the most bins that they could need."""
     n_rows, n_features = X.shape
-    room, rows = max_bin or n_rows + 1, sample_rows(n_rows, max_bin)
+    capacity, rows = max_bin or n_rows + 1, sample_rows(n_rows, max_bin)
     has_missing, sample = jnp.isnan(X).any(axis=0), X if rows is None else X[rows]
 
     def sketch(j: Array) -> tuple[wide.Wide, Array]:
         values, counts = _count_runs_on_device(sample[:, j])
         if max_bin is None:
-            return _ending_in_infinity(wide.widen(_resized(values, room)), (counts > 0).sum())
+            return _ending_in_infinity(wide.widen(_resized(values, capacity)), (counts > 0).sum())
         n_bins = max_bin - has_missing[j]
         if rows is not None:  # a sample can miss rare values, so look for a short list of them
             runs = values, counts
@@ -289,16 +289,18 @@ def find_layout_on_device(X: Float[Array, "n f"], max_bin: int | None, absent: A
 
             values, counts = lax.cond(counts[n_bins] == 0, every_value, lambda: runs)
         bin_of = _quantile_bins(counts, n_bins)
-        first = _positions((bin_of != jnp.roll(bin_of, 1)).at[0].set(False) & (counts > 0), room, 0)
+        first = _positions(
+            (bin_of != jnp.roll(bin_of, 1)).at[0].set(False) & (counts > 0), capacity, 0
+        )
         return _ending_in_infinity(_midpoint(values[first - 1], values[first]), (first > 0).sum())
 
     edges, n_values = lax.map(sketch, jnp.arange(n_features))
     n_values = jnp.maximum(n_values, 1) if max_bin is None else n_values + 1
     n_bins = n_values + has_missing
     start = jnp.cumsum(jnp.pad(n_bins, (1, 0)), dtype=jnp.int32)
-    place = jnp.arange(room)
-    place = jnp.where(place < n_values[:, None], start[:-1, None] + place, n_features * room)
-    packed = jnp.broadcast_to(_infinity(), (n_features * room, 2))
+    place = jnp.arange(capacity)
+    place = jnp.where(place < n_values[:, None], start[:-1, None] + place, n_features * capacity)
+    packed = jnp.broadcast_to(wide.INFINITY.words, (n_features * capacity, 2))
     packed = wide.Wide(packed.at[place].set(edges.words, mode="drop"))
     below = wide.less(wide.to_key(edges), wide.to_key(wide.widen(absent))).sum(axis=1)
     absent_bin = jnp.minimum(below, n_bins - 1).astype(jnp.int32)
@@ -389,10 +391,8 @@ def _resized(values: Array, size: int) -> Array:
     return jnp.pad(values, (0, size - len(values)))
 
 
-def _infinity() -> Any:
-    return wide.Wide.of(np.array([np.inf])).words
-
-
 def _ending_in_infinity(edges: wide.Wide, count: Array) -> tuple[wide.Wide, Array]:
     used = jnp.arange(len(edges.words)) < count
-    return wide.Wide(jnp.where(used[:, None], edges.words, _infinity())), count.astype(jnp.int32)
+    return wide.Wide(jnp.where(used[:, None], edges.words, wide.INFINITY.words)), count.astype(
+        jnp.int32
+    )

@@ -5,7 +5,6 @@ import numbers
 from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
@@ -15,6 +14,7 @@ from jaxboost.data import tables
 from jaxboost.data.floats import as_floats, blank, can_hold
 from jaxboost.data.schema import KINDS, Schema
 from jaxboost.data.tables import read_objects
+from jaxboost.runtime.arrays import is_traced
 
 Features = (
     Float[np.ndarray, "rows features"] | Float[Array, "rows features"] | scipy.sparse.csr_array
@@ -105,7 +105,7 @@ def _read_jax(X: Shaped[Array, "rows features"], missing: float | None) -> Featu
     _check_shape(X.shape)
     _check_real(X.dtype)
     if jnp.issubdtype(X.dtype, jnp.integer) and X.dtype.itemsize > 2:
-        if isinstance(X, jax.core.Tracer):
+        if is_traced(X):
             X = X.astype(float)
         elif as_floats(np.array([X.min(initial=0), X.max(initial=0)])).dtype == np.float64:
             return blank(np.asarray(X, np.float64), missing)

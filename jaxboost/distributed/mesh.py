@@ -1,7 +1,8 @@
-"""Laying a set's rows out over the devices of a mesh.
+"""Training on a mesh: where each row lies, and the kernels' passes on each shard.
 
 Every shard has the same size, with its padding at its end. It holds whole groups, and rows of the
-process that its device belongs to.
+process that its device belongs to. The loop keeps its meaning on arrays of all the rows, and XLA
+shares that work out.
 """
 
 from collections.abc import Callable
@@ -13,26 +14,35 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
-from jaxboost.data.bins import Bins, Cells, Layout, Matrix, count_rows
+from jaxboost.data.bins import Bins, Cells, Layout, Matrix, as_matrix, count_rows
 from jaxboost.data.dataset import Data
-from jaxboost.distributed.multihost import MultiHostData
-from jaxboost.kernels import cell_type
+from jaxboost.data.schema import Schema
+from jaxboost.distributed.multihost import MultiHostData, find_multihost_layout
+from jaxboost.kernels import cell_type, choose_kernels, count_level_words, fit_layout, sketch
 from jaxboost.kernels.cpu import CpuKernels
 from jaxboost.objective.objective import Batch, Objective, by_position, row_identities
-from jaxboost.runtime.arrays import is_traced, pad_rows, padded_size
-from jaxboost.runtime.devices import AXIS, along, gather, move, spans_processes
+from jaxboost.runtime.arrays import is_traced, numpy_for, pad_rows, padded_size
+from jaxboost.runtime.devices import (
+    AXIS,
+    COLUMNS,
+    ROWS,
+    WHOLE,
+    Placement,
+    gather,
+    mesh_of,
+    move,
+    spans_processes,
+)
 from jaxboost.runtime.wide import Wide
-from jaxboost.tree import approx
 from jaxboost.tree.forest import Forest
-from jaxboost.tree.grow import Task
-from jaxboost.tree.grow import grow as grow_here
-from jaxboost.tree.structure import TreeStructure
+from jaxboost.tree.protocol import Kernels
 
-WHOLE, ROWS, COLUMNS = along(None), along(0), along(1)
-CELLS = Cells(COLUMNS, ROWS, ROWS)
+
+def along(axis: int | None) -> PartitionSpec:
+    return WHOLE if axis is None else (ROWS, COLUMNS)[axis]
 
 
 def own_mesh(mesh: Mesh) -> Mesh:
@@ -57,7 +67,7 @@ def spread_evenly(X: Shaped[Array, "n f"], mesh: Mesh) -> Shaped[Array, "m f"]:
     """A JAX array over this process's devices, in its own order."""
     mesh = own_mesh(mesh)
     X = pad_rows(X, len(X) + -len(X) % mesh.size, 0) if len(X) % mesh.size else X
-    return jax.device_put(X, NamedSharding(mesh, along(0)))
+    return jax.device_put(X, NamedSharding(mesh, ROWS))
 
 
 @jax.jit(static_argnums=2)
@@ -65,23 +75,17 @@ def in_input_order(
     values: Shaped[Array, "... m"], place: Int[Any, " n"], mesh: Mesh
 ) -> Shaped[Array, "... n"]:
     """Sharded values, whole on every device."""
-    return lax.with_sharding_constraint(values[..., place], NamedSharding(mesh, along(None)))
+    return lax.with_sharding_constraint(values[..., place], NamedSharding(mesh, WHOLE))
 
 
 @dataclass(frozen=True, eq=False)
 class Shards:
-    """Where the rows of one set lie.
-
-    Attributes:
-        size: The rows of each shard, padding included.
-        place: Each input row's position in the shards, taken end to end.
-        own_rows: This process's input rows.
-    """
+    """Where the rows of one set lie."""
 
     mesh: Mesh
-    size: int
-    place: Int[np.ndarray, " n"]
-    own_rows: range
+    size: int  # the rows of each shard, padding included
+    place: Int[np.ndarray, " n"]  # each input row's position in the shards, taken end to end
+    own_rows: range  # this process's input rows
 
     @cached_property
     def own(self) -> Bool[np.ndarray, " shards"]:
@@ -101,7 +105,7 @@ class Shards:
 
     def arrange(self, values: Any, axis: int = 0, pad_with_zero: bool = False) -> Array:
         """Shard the values of all input rows. Padding copies the last row, unless it is zero."""
-        xp, real = jnp if is_traced(values) else np, self._source >= 0
+        xp, real = numpy_for(values), self._source >= 0
         rows = np.where(real, self._source, len(self.place) - 1)
         values = xp.take(xp.asarray(values), rows, axis)
         return put_own(self.mesh, xp.where(real, values, 0) if pad_with_zero else values, axis)
@@ -111,7 +115,7 @@ class Shards:
         if isinstance(columns, np.ndarray):
             return put_own(self.mesh, columns.take(self._own_source, axis=1), 1)
         mesh = own_mesh(self.mesh)
-        source = jax.device_put(self._own_source, NamedSharding(mesh, along(0)))
+        source = jax.device_put(self._own_source, NamedSharding(mesh, ROWS))
         return put_own(self.mesh, _take_by_column(columns, source, mesh), 1)
 
     def arrange_entries(self, row_start: Any, *entries: Any) -> tuple[np.ndarray, ...]:
@@ -119,8 +123,8 @@ class Shards:
         source = self._own_source.reshape(-1, self.size)
         lengths = np.diff(row_start)[source] * (self._source >= 0).reshape(source.shape)
         starts = np.pad(lengths.cumsum(axis=1, dtype=np.int32), [(0, 0), (1, 0)])
-        room = padded_size(max(gather(self.mesh, int(starts.max()))))
-        shards = [np.zeros((len(source), room), values.dtype) for values in entries]
+        n_entries = padded_size(max(gather(self.mesh, int(starts.max()))))
+        shards = [np.zeros((len(source), n_entries), values.dtype) for values in entries]
         for i, count in enumerate(starts[:, -1]):
             at = np.repeat(row_start[source[i]] - starts[i, :-1], lengths[i]) + np.arange(count)
             for shard, values in zip(shards, entries, strict=True):
@@ -175,111 +179,108 @@ def _share_out(data: Data, mesh: Mesh) -> Shards:
     return Shards(mesh, size, place, spans[jax.process_index()])
 
 
-def spec_of(bins: Bins) -> Bins:
-    return replace(bins, layout=WHOLE, cells=CELLS, index=ROWS)
-
-
 @dataclass(frozen=True)
 class ShardedKernels:
-    """The passes that a round makes outside the grower. They take and give arrays of all rows.
+    """The `Kernels` that a round calls outside the grower. They see arrays of all rows."""
 
-    Attributes:
-        local: The kernels of one shard, which add up their sums over the mesh.
-    """
-
-    local: Any
+    local: Kernels  # those of one shard, which add up their sums over the mesh
     mesh: Mesh
 
     def on_shards(self, fn: Callable[..., Any], takes: tuple, gives: Any) -> Callable[..., Any]:
+        fn = partial(fn, self.local)
         return jax.shard_map(fn, mesh=self.mesh, in_specs=takes, out_specs=gives, check_vma=False)
 
     def leaf_sums(
         self, leaf: Int[Array, " n"], values: tuple[Float[Array, "k n"], ...], n_nodes: int
     ) -> tuple[Float[Array, "nodes k"], ...]:
-        return self.on_shards(
-            lambda *arrays: self.local.leaf_sums(*arrays, n_nodes), (ROWS, COLUMNS), WHOLE
-        )(leaf, values)
+        add_up = partial(type(self.local).leaf_sums, n_nodes=n_nodes)
+        return self.on_shards(add_up, (ROWS, COLUMNS), WHOLE)(leaf, values)
 
     def traverse(self, forest: Forest, matrix: Matrix) -> Int[Array, "trees n"]:
-        takes = WHOLE, Matrix(ROWS, ROWS, ROWS, WHOLE)
-        return self.on_shards(self.local.traverse, takes, COLUMNS)(forest, matrix)
+        takes = WHOLE, Matrix._make([ROWS, ROWS, ROWS, WHOLE])
+        return self.on_shards(type(self.local).traverse, takes, COLUMNS)(forest, matrix)
 
 
-def grow_sharded(kernels: Any, task: Task) -> tuple[TreeStructure, Int[Array, " n"]]:
-    """Every shard grows the same tree, from histograms of all the rows."""
+def sharded_kernels(name: str, n_jobs: int | None, placement: Placement) -> Any:
+    name = "xla" if (name, placement.platform) == ("auto", "cpu") else name
+    local: Any = choose_kernels(name, n_jobs, placement.platform)
+    return ShardedKernels(replace(local, axis=AXIS), placement.mesh)
+
+
+def of_first_device(kernels: Kernels, values: Array) -> Array:
+    """GPUs can round a metric differently, but must stop together."""
     if not isinstance(kernels, ShardedKernels):
-        return grow_here(kernels, task)
-    specs: Any = dict.fromkeys(Task._fields, WHOLE)
-    takes = Task(
-        **specs | {"bins": spec_of(task.bins), "g": COLUMNS, "h": COLUMNS, "sampled": ROWS}
-    )
-    return kernels.on_shards(partial(grow_here, kernels.local), (takes,), (WHOLE, ROWS))(task)
+        return values
+
+    def of_first(_: Kernels, own: Array) -> Array:
+        return lax.psum(jnp.where(lax.axis_index(AXIS) == 0, own, 0), AXIS)
+
+    return kernels.on_shards(of_first, (WHOLE,), WHOLE)(values)
 
 
-def propose_sharded_bins(fine: Bins, h: Float[Array, " n"], max_bin: int, kernels: Any) -> Bins:
+def keep_layout(kernels: Kernels, state: Any, result: Any) -> tuple[Any, Any]:
+    """Scores stay sharded and all else whole, so that a round can take what the last one gave."""
     if not isinstance(kernels, ShardedKernels):
-        return approx.propose_bins(fine, h, max_bin, kernels)
-    return kernels.on_shards(
-        lambda *own: approx.propose_bins(*own, max_bin, kernels.local),
-        (spec_of(fine), ROWS),
-        replace(spec_of(fine), widest=approx.coarse_width(fine, max_bin)),
-    )(fine, h)
+        return state, result
+    whole, by_row = (NamedSharding(kernels.mesh, spec) for spec in (WHOLE, COLUMNS))
+    layout = state._make([whole] * len(state))._replace(scores=by_row, eval_scores=by_row)
+    return lax.with_sharding_constraint((state, result), (layout, whole))
 
 
-def assign_shards(
-    matrix: Matrix,
-    layout: Layout,
-    widest: int,
-    kernels: ShardedKernels,
-    shards: Shards,
-    threads: int,
-) -> tuple[Layout, Cells, Any]:
-    """The arrays of `Bins` on the mesh. Rows are binned where they are, and then sent."""
-    mesh, dtype, none = shards.mesh, cell_type(widest), np.zeros(0, np.int32)
+def whole_rows(data: Data, mesh: Mesh | None) -> Data:
+    """With its traced per-row arrays whole on every device, as the set-up reads them."""
+    if mesh is None or mesh_of(parts := data.per_row()) is None:
+        return data
+    return data.replace(**jax.tree.map(lambda a: put_own(mesh, a) if is_traced(a) else a, parts))
+
+
+def make_sharded_bins(
+    data: Data, X: Any, schema: Schema, max_bin: int | None, kernels: Any, threads: int
+) -> Bins:
+    """As `make_bins`. Rows are binned where they are, and then sent."""
+    if isinstance(data, MultiHostData):
+        layout = find_multihost_layout(data, max_bin, threads)
+    else:
+        layout = sketch(X, schema, max_bin, threads)
+    layout, widest = fit_layout(layout, max_bin or len(data) + 1)
+    mesh, matrix, none = kernels.mesh, as_matrix(X, schema), np.zeros(0, np.int32)
+    shards, dtype = shard_rows(data, mesh), cell_type(widest)
     if isinstance(matrix.values, jax.Array):
-        X = matrix._replace(values=spread_evenly(matrix.values, mesh))
+        matrix = matrix._replace(values=spread_evenly(matrix.values, mesh))
         own = replace(kernels, mesh=own_mesh(mesh))
-        cells = Cells(_assign_evenly(own, X, layout, dtype), none, none)
+        cells = Cells(_assign_evenly(own, matrix, layout, dtype), none, none)
     else:
         cells = CpuKernels(threads).assign_bins(matrix, layout, count_rows(matrix), dtype)
     if len(cells.row_start):
-        ragged = shards.arrange_entries(cells.row_start, cells.entries)
-        cells = Cells(
-            put_own(mesh, cells.by_feature), *(put_own(mesh, a.ravel(), 0) for a in ragged)
-        )
+        ragged = (a.ravel() for a in shards.arrange_entries(cells.row_start, cells.entries))
+        cells = Cells(put_own(mesh, cells.by_feature), *put_own(mesh, tuple(ragged), 0))
     else:
         cells = Cells(shards.arrange_columns(cells.by_feature), *put_own(mesh, (none, none)))
-    layout = put_own(mesh, layout)
-    return layout, cells, _index(kernels, layout, cells)
+    return Bins(put_own(mesh, layout), cells, None, widest, count_level_words(schema))
 
 
 @jax.jit(static_argnums=(0, 3))
 def _assign_evenly(kernels: ShardedKernels, X: Matrix, layout: Layout, dtype: Any) -> Array:
-    def assign(X: Matrix, layout: Layout) -> Array:
-        return kernels.local.assign_bins(X, layout, len(X.values), dtype).by_feature
+    def assign(local: Kernels, X: Matrix, layout: Layout) -> Array:
+        return local.assign_bins(X, layout, len(X.values), dtype).by_feature
 
-    return kernels.on_shards(assign, (Matrix(ROWS, WHOLE, WHOLE, WHOLE), WHOLE), COLUMNS)(X, layout)
-
-
-@jax.jit(static_argnums=0)
-def _index(kernels: ShardedKernels, layout: Layout, cells: Cells) -> Any:
-    index = partial(kernels.local.index, n_real=0)  # the portable kernels have no use for it
-    return kernels.on_shards(index, (WHOLE, CELLS), ROWS)(layout, cells)
+    takes = Matrix._make([ROWS, WHOLE, WHOLE, WHOLE]), WHOLE
+    return kernels.on_shards(assign, takes, COLUMNS)(X, layout)
 
 
 def identify_shards(
-    kernels: ShardedKernels, bins: Bins, y: Float[Any, "n m"], shards: Shards
+    kernels: Any, bins: Bins, y: Float[Any, "n m"], data: Data
 ) -> UInt32[Any, " n"]:
     """`row_identities` in input order."""
-    identity = in_input_order(
-        _identify(kernels, bins, shards.arrange(y)), shards.place, shards.mesh
-    )
-    return identity if is_traced(identity) else np.asarray(identity)
+    shards = shard_rows(data, kernels.mesh)
+    identity = _identify(kernels, bins, shards.arrange(y))
+    return numpy_for(identity).asarray(in_input_order(identity, shards.place, shards.mesh))
 
 
 @jax.jit(static_argnums=0)
 def _identify(kernels: ShardedKernels, bins: Bins, y: Array) -> Array:
-    return kernels.on_shards(row_identities, (spec_of(bins), ROWS), ROWS)(bins, y)
+    takes = bins.partition_spec(), ROWS
+    return kernels.on_shards(lambda _, *own: row_identities(*own), takes, ROWS)(bins, y)
 
 
 def with_rest_whole(tree: Any, mesh: Mesh, **sharded: Any) -> Any:
@@ -289,29 +290,24 @@ def with_rest_whole(tree: Any, mesh: Mesh, **sharded: Any) -> Any:
 
 
 def shard_objective(objective: Objective, shards: Shards) -> Objective:
-    identity, sample = objective.identity, objective.sample
-    if identity is None:
-        identity = by_position(len(shards.place))
+    identity, sample, mesh = objective.identity, objective.sample, shards.mesh
+
+    def shard(batch: Batch) -> Batch:
+        if objective.scope == "row":
+            return with_rest_whole(batch, mesh, inputs=jax.tree.map(shards.arrange, batch.inputs))
+        if objective.scope == "all":
+            return put_own(mesh, batch._replace(rows=shards.place))
+        return _shard_groups(batch, shards)
+
     if sample is not None:
-        sample = (jax.numpy if is_traced(sample) else np).asarray(shards.place)[sample]
-    shard_batch = {"row": _shard_row_batch, "group": _shard_groups, "all": _gather_all}[
-        objective.scope
-    ]
+        objective = replace(objective, sample=numpy_for(sample).asarray(shards.place)[sample])
     return with_rest_whole(
-        replace(objective, sample=sample),
-        shards.mesh,
-        batches=tuple(shard_batch(batch, shards) for batch in objective.batches),
+        objective,
+        mesh,
+        batches=tuple(map(shard, objective.batches)),
         weight=shards.arrange(objective.weight, pad_with_zero=True),
-        identity=shards.arrange(identity),
+        identity=shards.arrange(by_position(len(shards.place)) if identity is None else identity),
     )
-
-
-def _shard_row_batch(batch: Batch, shards: Shards) -> Batch:
-    return with_rest_whole(batch, shards.mesh, inputs=jax.tree.map(shards.arrange, batch.inputs))
-
-
-def _gather_all(batch: Batch, shards: Shards) -> Batch:
-    return put_own(shards.mesh, batch._replace(rows=shards.place))
 
 
 def _shard_groups(batch: Batch, shards: Shards) -> Batch:

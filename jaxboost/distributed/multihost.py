@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Bool, Float
 from scipy import sparse
 
@@ -23,10 +24,8 @@ from jaxboost.data.edges import (
 )
 from jaxboost.data.schema import KINDS, MAX_LEVELS, Schema
 from jaxboost.runtime.arrays import padded_size
-from jaxboost.runtime.devices import gather, stays_in_jax, with_auto_axes
+from jaxboost.runtime.devices import gather, spans_processes, stays_in_jax, with_auto_axes
 from jaxboost.runtime.threads import in_threads
-
-_PARTS = ("y", "weight", "base_margin", "extras")
 
 _BATCH_CELLS = 1 << 23  # from all processes together
 _THREAD_COLUMNS = 16
@@ -43,6 +42,14 @@ def together(mesh: Any) -> Generator[None]:
     for process, failure in enumerate(gather(mesh, None)):
         if failure is not None:
             raise RuntimeError(f"Process {process} failed with {failure}")
+
+
+def require_one_process(mesh: Mesh | None) -> None:
+    if spans_processes(mesh):
+        raise ValueError(
+            "Only fit and init take a mesh that spans processes. Give this call a mesh of "
+            "jax.local_devices(), and all the rows."
+        )
 
 
 def require_same(mesh: Any, facts: dict[str, Any]) -> None:
@@ -70,14 +77,13 @@ class MultiHostData(Data):
                 raise ValueError("X has no rows. Each process needs at least one.")
             read = vars(own).get("features", (None, None))
             X = read[0] if read[1] == schema else own.aligned(schema)
-        parts = {name: getattr(own, name) for name in _PARTS}
         require_same(mesh, _describe(own, X))
 
         self.own, self.mesh, self.X, self.missing = own, mesh, own.X, own.missing
         self.features, self.counts = (_in_one_form(X, mesh), schema), gather(mesh, len(own))
         self.n_rows = sum(self.counts)
         self.padded_rows, self.bins, self.shards = padded_size(self.n_rows), Cache(), Cache()
-        vars(self).update(jax.tree.map(self._join, parts))
+        vars(self).update(jax.tree.map(self._join, own.per_row()))
         self.group_ids, self.group = (None, None) if own.group is None else self._join_groups()
 
     def aligned(self, schema: Schema) -> Any:

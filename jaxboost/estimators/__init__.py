@@ -1,5 +1,6 @@
 """scikit-learn estimators over `fit`. They translate names, and hold no boosting logic."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -72,7 +73,7 @@ class Classifier(ClassifierMixin, Estimator):
     """
 
     _defaults: ClassVar[dict[str, Any]] = Estimator._defaults | {"class_weight": None}
-    class_weight: Any
+    class_weight: Mapping[Any, float] | str | None
 
     def _learn_targets(self, y: Any) -> None:
         self.classes_ = find_classes(column_or_1d(y, warn=True))

@@ -1,7 +1,7 @@
 """What the regressor, the classifier and the ranker share."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, ClassVar, Self
 
@@ -36,7 +36,7 @@ class Estimator(Parameterised):
         "importance_type": "total_gain",
     }
     _result = "model_"
-    objective: Any
+    objective: str | Callable[..., Any] | None
     missing: float | None
     importance_type: str
     model_: Model

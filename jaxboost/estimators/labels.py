@@ -10,7 +10,7 @@ from scipy import special
 from sklearn.utils import assert_all_finite
 from sklearn.utils.multiclass import check_classification_targets
 
-from jaxboost.boosting.init import count_outputs
+from jaxboost.boosting.validation import count_outputs
 from jaxboost.data.dataset import Data
 from jaxboost.data.tables import is_missing
 from jaxboost.losses import Loss
@@ -124,7 +124,7 @@ def _with_complement(p: Float[np.ndarray, " n"]) -> Float[np.ndarray, "n 2"]:
 
 
 def _require_log_odds(loss: Loss, data: Data, n_outputs: int | None, n_classes: int) -> None:
-    """Near zero, each class must pull the scores its own way, or the link would mislead."""
+    """Near zero, each class's loss must fall as its own score rises."""
     y: Any = data.y
     if (n_outputs or 2) == n_classes:
         own = y == np.arange(n_classes)[:, None] if n_outputs else 2 * y[None] - 1

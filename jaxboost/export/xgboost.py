@@ -24,7 +24,7 @@ from jaxboost.export.xgboost_trees import (
 )
 from jaxboost.losses.links import LINKS
 from jaxboost.model.model import Model
-from jaxboost.model.spec import Linear, Spec
+from jaxboost.model.spec import Linear, Spec, layout_params
 from jaxboost.model.validation import require, validate
 from jaxboost.runtime.arrays import read_only
 from jaxboost.runtime.files import write_bytes
@@ -147,8 +147,7 @@ def _write_linear(model: Model, shift: Float[np.ndarray, " k"]) -> dict[str, Any
 
 
 def _write_forest(forest: Forest, spec: Spec) -> dict[str, Any]:
-    n_trees, width = len(forest.root), forest.nodes.value.shape[1]
-    parallel = spec.trees_per_round * width // len(spec.offset)
+    n_trees, parallel = len(forest.root), layout_params(forest, spec)["num_parallel_tree"]
     block = {
         "cats": write_levels(spec.schema),
         "gbtree_model_param": {"num_parallel_tree": str(parallel), "num_trees": str(n_trees)},

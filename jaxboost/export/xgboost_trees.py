@@ -17,7 +17,7 @@ from jaxboost.runtime.threads import thread_count
 from jaxboost.tree.forest import Forest, Nodes, levels_in, no_trees, parents
 
 _NO_PARENT = 2**31 - 1
-# A model trained on level codes does not say how many there were, so its sets get spare room.
+# A model trained on level codes does not say how many there were, so its sets get spare bits.
 _LEAST_CODES = 1024
 
 _LARGEST = np.finfo(np.float32).max

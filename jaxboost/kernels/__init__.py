@@ -13,6 +13,7 @@ from jaxboost.kernels.cpu import CpuKernels
 from jaxboost.kernels.cpu.bins import drop_copy
 from jaxboost.kernels.cuda import CudaKernels
 from jaxboost.kernels.xla import XlaKernels
+from jaxboost.runtime import ffi
 from jaxboost.runtime.arrays import is_traced, pad_rows, padded_size
 from jaxboost.runtime.devices import stays_in_jax
 from jaxboost.runtime.threads import thread_count
@@ -33,10 +34,12 @@ def choose_kernels(
 ) -> Kernels:
     """The kernels of that name for a JAX platform, or for the default backend."""
     platform = platform or jax.default_backend()
-    if platform == "cpu" and name in ("auto", "numba"):
-        return CpuKernels(thread_count(n_jobs))
     if name == "numba":
-        raise ValueError(f"kernels='numba' runs on a CPU, not on {platform!r}. Use kernels='auto'.")
+        problem = ffi.why_unusable() if platform == "cpu" else f"They need a CPU, not {platform!r}"
+        if problem:
+            raise ValueError(f"kernels='numba' cannot be used. {problem}. Use kernels='auto'.")
+    if platform == "cpu" and name in ("auto", "numba") and ffi.is_usable():
+        return CpuKernels(thread_count(n_jobs))
     return _BY_NAME[name]
 
 

@@ -55,14 +55,14 @@ class CudaKernels(XlaKernels):
 
 def words_per_group(bins: Bins, limit: Grid) -> int:
     """How many words of a row have features whose sums fit in shared memory. It may be none."""
-    return 0 if bins.sparse else min(limit.shared_words // _room_per_word(bins), limit.threads)
+    return 0 if bins.sparse else min(limit.shared_words // _shared_per_word(bins), limit.threads)
 
 
 def _features_per_word(bins: Bins) -> int:
     return 4 // bins.cells.by_feature.dtype.itemsize
 
 
-def _room_per_word(bins: Bins) -> int:
+def _shared_per_word(bins: Bins) -> int:
     return 4 * bins.widest * _features_per_word(bins)
 
 
@@ -73,7 +73,7 @@ def build(
     groups = -(-n_words // words_per_group(bins, limit))
     group_words, tasks = -(-n_words // groups), groups * -(-lanes // 2)
     parts = max(1, min(limit.blocks // tasks, n // (_ROWS_PER_THREAD * limit.threads)))
-    grid = Grid(parts * tasks, limit.threads, group_words * _room_per_word(bins))
+    grid = Grid(parts * tasks, limit.threads, group_words * _shared_per_word(bins))
     sizes = n, n_words, lanes, width, bins.n_features, bins.n_bins, bins.widest
     sizes = *sizes, _features_per_word(bins), group_words
     sums = jnp.zeros((width, bins.n_bins, lanes, 2), jnp.uint32)
@@ -82,12 +82,12 @@ def build(
 
 
 @inline
-def _add(shared: Any, cell: int, room: int, value: Any) -> None:
+def _add(shared: Any, cell: int, n_cells: int, value: Any) -> None:
     low = np.uint32(value)
     carry = np.uint32(add_atomically(shared, cell, low) + low) < low
     high = np.uint32((value >> 32) + carry)
     if high:
-        add_atomically(shared, cell + room, high)
+        add_atomically(shared, cell + n_cells, high)
 
 
 def add_rows(
@@ -115,7 +115,7 @@ def add_rows(
     part, parts, lane = block // tasks, blocks // tasks, block % tasks // groups * 2
     first_word = block % groups * group_words
     own_words, own_lanes = min(group_words, n_words - first_word), min(2, lanes - lane)
-    room = own_words * per_word * widest
+    n_cells = own_words * per_word * widest
 
     # A thread keeps to one word of its rows, so a warp's additions spread over several features.
     word, stride = thread % own_words, threads // own_words
@@ -133,7 +133,7 @@ def add_rows(
         if low >= high:
             continue
         cell = np.int64(thread)
-        while cell < 4 * room:  # Numba would vectorise a `range`, for the host
+        while cell < 4 * n_cells:  # Numba would vectorise a `range`, for the host
             shared[cell] = 0
             cell += threads
         wait(barrier)
@@ -150,16 +150,16 @@ def add_rows(
                 if i < own_features:
                     b = packed >> i * bin_bits & (1 << bin_bits) - 1
                     cell = (word * per_word + i) * widest + b
-                    _add(shared, cell, room, one)
+                    _add(shared, cell, n_cells, one)
                     if own_lanes == 2:
-                        _add(shared, cell + 2 * room, room, other)
+                        _add(shared, cell + 2 * n_cells, n_cells, other)
         wait(barrier)
 
         item: Any = np.int64(thread)
-        while item < 2 * room:
+        while item < 2 * n_cells:
             cell, second = item >> 1, item & 1
-            source = 2 * room * second + cell
-            value = np.uint64(shared[source]) | np.uint64(shared[source + room]) << np.uint64(32)
+            source = 2 * n_cells * second + cell
+            value = np.uint64(shared[source]) | np.uint64(shared[source + n_cells]) << np.uint64(32)
             if value:  # so never for padding
                 feature, b = divmod(np.uint32(cell), np.uint32(widest))
                 at = slot * n_bins + start[first_word * per_word + feature] + b

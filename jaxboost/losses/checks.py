@@ -3,8 +3,9 @@
 import math
 
 import jax
-import jax.core
 import numpy as np
+
+from jaxboost.runtime.arrays import is_traced
 
 
 def require(y: np.ndarray, ok: np.ndarray, cure: str) -> None:
@@ -55,7 +56,7 @@ def between(
     name: str, value: float, low: float, high: float = math.inf, *, or_low: bool = False
 ) -> None:
     """Check that a setting lies between two limits. A traced one cannot be checked."""
-    if isinstance(value, jax.core.Tracer):
+    if isinstance(value, jax.Array) and is_traced(value):
         return
     is_number = np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iuf"
     if not (is_number and (low < value < high or (or_low and value == low))):

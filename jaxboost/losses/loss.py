@@ -1,10 +1,11 @@
 """A loss function with what training needs to know about it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 import numpy as np
+from jaxtyping import ArrayLike
 
 from jaxboost.losses.links import PicklesLinkByName
 from jaxboost.metrics import Metric
@@ -36,7 +37,7 @@ class Loss(PicklesByPublicName, PicklesLinkByName):
     fn: Callable[..., Any]
     n_outputs: int | Callable[[np.ndarray], int | None] | None = None
     link: Callable[..., Any] | None = None
-    init: Any = None
+    init: ArrayLike | Sequence[float] | Callable[..., Any] | None = None
     scope: Scope = "row"
     _: KW_ONLY
     curvature: Callable[..., Any] | None = None

@@ -72,15 +72,15 @@ def _lambdarank(pred: Column, y: Column, mask: Mask, weight: Column) -> Scalar:
     # Each of the top k rows is paired with every row below it.
     gap, gain_gap = score[top, None] - score, gains[top, None] - gains
     swap = jnp.abs(gain_gap) * jnp.maximum(top_worth[:, None] - jnp.where(mask, worth, 1), 0)
-    # As in LightGBM and XGBoost, close pairs count more and a group's total pull is damped.
+    # As in LightGBM and XGBoost, close pairs count more and a group's total gradient is damped.
     differ = jnp.any(mask & (score != score[top[0]]))
     swap /= jnp.where(differ, 0.01, 1) + jnp.abs(gap)
     odds, in_order = _odds_of_swapping(pred, top), gain_gap > 0
     wrong = jnp.where(in_order, odds, 1) / (1 + odds)
-    pull = 2 * jnp.sum(lax.stop_gradient(swap * wrong)) + 1e-10
+    total = 2 * jnp.sum(lax.stop_gradient(swap * wrong)) + 1e-10
     logistic = jnp.log(1 + odds) + jnp.where(in_order, 0, pred[top, None] - pred)
     surrogate = jnp.sum(swap * (weight[top, None] / 2 + weight / 2) * logistic)
-    surrogate *= jnp.log1p(pull) / (pull * jnp.log(2))
+    surrogate *= jnp.log1p(total) / (total * jnp.log(2))
 
     # Tied rows share their gains, so the order of the input earns nothing.
     tied = (gap == 0) & mask

@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxboost.boosting.init import Setup, count_outputs, set_up
-from jaxboost.boosting.loop import run_in_chunks
+from jaxboost.boosting.fit import run_in_chunks
+from jaxboost.boosting.init import init
+from jaxboost.boosting.training import Training
+from jaxboost.boosting.validation import count_outputs
 from jaxboost.config import read_params
-from jaxboost.data.dataset import as_data
+from jaxboost.data.dataset import Data, as_data
 from jaxboost.losses import Loss, softmax
 from jaxboost.model.model import Model
 from jaxboost.pickles import PicklesByPublicName
@@ -81,14 +83,14 @@ def adaboost(
     _check(algorithm, params, data)
     options = replace(options, device=choose_placement([data.X], options.device).device)
     k = count_outputs(softmax, data) or 2
-    setup = set_up(Loss(_distance_to_one_hot, k), data, {}, options)
+    training = init(Loss(_distance_to_one_hot, k), data, {}, options)
     rivals = k - 1 if algorithm == "SAMME" else 1
     share = np.ones(len(data)) if data.weight is None else data.weight.astype(np.float64)
 
     learners, votes, errors = [], [], []
-    for index, rate in enumerate(setup.rates[:, 0].tolist()):
+    for index, rate in enumerate(training.rates[:, 0].tolist()):
         share /= share.sum()
-        tree, guess = _grow(setup, share, index)
+        tree, guess = _grow(training, data, share, index)
         wrong = guess != data.y
         error = share[wrong].sum()
         if error >= rivals / (rivals + 1) - 1e-12:  # a repeated learner is at the limit itself
@@ -106,7 +108,8 @@ def adaboost(
             f"{rivals / (rivals + 1):.3g}. Raise max_depth"
             + (", or use algorithm='SAMME'." if rivals < k - 1 else ".")
         )
-    model = Model(concatenate(learners), setup.intercept, len(learners) - 1, {}, None, setup.spec)
+    forest, spec = concatenate(learners), training.setup.spec
+    model = Model(forest, training.intercept, len(learners) - 1, {}, None, spec)
     return AdaBoost(model, np.array(votes), np.array(errors))
 
 
@@ -127,16 +130,20 @@ def _distance_to_one_hot(pred: Float[Array, " k"], y: Array) -> Array:
     return ((pred - (jnp.arange(len(pred)) == y)) ** 2).sum() / 2
 
 
-def _grow(setup: Setup, share: np.ndarray, index: int) -> tuple[Forest, Int[np.ndarray, " n"]]:
-    """A tree on rows of these weights, and the class that it gives each row."""
-    problem, n = setup.problem, len(share)
-    weight = pad_rows(as_real(share * n), len(problem.objective.weight), 0)
+def _grow(
+    training: Training, data: Data, share: Float[np.ndarray, " n"], index: int
+) -> tuple[Forest, Int[np.ndarray, " n"]]:
+    """One round from the start, on rows of these weights: its tree, and each row's class."""
+    problem, n, put = training.problem, len(share), training.setup.placement.put
+    weight = pad_rows(as_real(share * n), data.padded_rows, 0)
     objective = replace(problem.objective, weight=weight)
-    problem = replace(problem, objective=objective, n_rows=as_real(np.count_nonzero(weight)))
-    state = setup.state._replace(round=jnp.int32(index))  # the round seeds the sampling
-    rates = as_real(np.ones((1, problem.n_outputs)))
-    ((state, outcome),) = run_in_chunks(*setup.placement.put((problem, state)), rates)
-    return outcome.trees, np.asarray(state.scores)[:, :n].argmax(axis=0)
+    problem = put(replace(problem, objective=objective, n_rows=as_real(np.count_nonzero(weight))))
+    state = training.state._replace(round=put(np.int32(index)))  # the round seeds the sampling
+    training = replace(
+        training, problem=problem, state=state, rates=np.ones_like(training.rates[:1])
+    )
+    ((state, result),) = run_in_chunks(training, data)
+    return result.trees, np.asarray(state.scores)[:, :n].argmax(axis=0)
 
 
 def _voting(tree: Forest, vote: float) -> Forest:

@@ -7,24 +7,23 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, PyTree
 
 from jaxboost.boosting.callbacks import Reporter
-from jaxboost.boosting.evaluation import has_stopped
-from jaxboost.boosting.fit import record_rounds
-from jaxboost.boosting.init import count_outputs, set_up
+from jaxboost.boosting.fit import run_in_chunks
+from jaxboost.boosting.init import init
+from jaxboost.boosting.inputs import read_arguments
 from jaxboost.boosting.state import RoundResult
-from jaxboost.boosting.training import Record
-from jaxboost.boosting.validation import check_extras_are_used
-from jaxboost.config import Params, read_params
-from jaxboost.data.dataset import Data, as_data
+from jaxboost.boosting.training import Training, make_model
+from jaxboost.boosting.validation import count_outputs
+from jaxboost.config import Params
+from jaxboost.data.dataset import Data
 from jaxboost.data.tables import as_table
-from jaxboost.losses import Loss, as_loss
+from jaxboost.distributed.multihost import require_one_process
 from jaxboost.model.model import Model
 from jaxboost.pickles import PicklesByPublicName
-from jaxboost.runtime.arrays import is_traced
+from jaxboost.runtime.arrays import as_real, is_traced
 from jaxboost.runtime.devices import take_rows
-from jaxboost.tree.forest import no_trees
 
 Rows = Int[np.ndarray, " rows"]
 
@@ -44,7 +43,7 @@ class CrossValidation(PicklesByPublicName):
 
     models: list[Model]
     splits: list[tuple[Rows, Rows]]
-    predictions: Any
+    predictions: PyTree[np.ndarray]
     history: dict[str, dict[str, Float[np.ndarray, " rounds"]]]
     best_iteration: int
 
@@ -60,13 +59,6 @@ class CrossValidation(PicklesByPublicName):
         losses, best = self.history["valid"]["loss"], self.best_iteration
         loss = f", valid loss {losses[best]:.5g}" if len(losses) else ""
         return f"CrossValidation({len(self.models)} folds, best_iteration={best}{loss})"
-
-
-class _MeanRecord(Record):
-    """Holds the mean of the folds' values, and none of their trees."""
-
-    def model(self, n_rounds: int, best: Any = None) -> Model:
-        raise ValueError("cv has a model for each fold, so a callback cannot use progress.model.")
 
 
 def cv(
@@ -95,30 +87,27 @@ def cv(
     """
     if "evals" in params:
         raise TypeError("cv makes its own evaluation sets from the folds. Drop evals.")
-    loss, options = as_loss(loss), read_params(params)
-    data = as_data(
-        X, y, weight=weight, base_margin=base_margin, extras=extras, group=group, missing=missing
-    )
-    if extras:
-        check_extras_are_used(loss, data, options)
+    rows = {"weight": weight, "base_margin": base_margin, "extras": extras, "group": group}
+    loss, data, _, options = read_arguments(loss, X, y, None, missing=missing, **rows, **params)
+    require_one_process(options.mesh)
     if is_traced((vars(data), vars(options))):
         raise TypeError("cv cannot run inside a JAX transformation. Call fit on each fold instead.")
     loss = replace(loss, n_outputs=count_outputs(loss, data))  # a fold may lack a class
     splits = _read_splits(cv, data, options.random_state)
     training, held_out = (_take_all(data, rows) for rows in zip(*splits, strict=True))
-    folds = [
-        _start_fold(i, loss, rows, {"train": rows} if score_train else {}, valid, options)
-        for i, (rows, valid) in enumerate(zip(training, held_out, strict=True))
-    ]
-
-    mean, n_rounds = _train_together(folds, training, options)
-    best = mean.best_round(n_rounds)
-    models = [fold.model(n_rounds, best) for fold in folds]
+    folds = []
+    for i, (own, valid) in enumerate(zip(training, held_out, strict=True)):
+        evals = {"train": own, "valid": valid} if score_train else {"valid": valid}
+        try:
+            folds.append(init(loss, own, evals, replace(options, early_stopping_rounds=None)))
+        except ValueError as error:
+            raise ValueError(f"In fold {i}, counting its own rows: {error}") from error
+    models, history, best = _train_together(folds, training, options)
     predictions = jax.tree.map(
         lambda *parts: _average(len(data), [rows for _, rows in splits], parts),
         *(m.predict(rows, device=options.device) for m, rows in zip(models, held_out, strict=True)),
     )
-    return CrossValidation(models, splits, predictions, mean.history(n_rounds), best)
+    return CrossValidation(models, splits, predictions, history, best)
 
 
 def _read_splits(cv: Any, data: Data, seed: Any) -> list[tuple[Rows, Rows]]:
@@ -178,41 +167,34 @@ def _take(data: Data, rows: Rows) -> Data:
     return Data(X, **parts, missing=data.missing)
 
 
-def _start_fold(
-    index: int, loss: Loss, rows: Data, evals: dict[str, Data], valid: Data, params: Params
-) -> Record:
-    params = replace(params, early_stopping_rounds=None)
-    try:
-        return Record(set_up(loss, rows, evals | {"valid": valid}, params), params)
-    except ValueError as error:
-        raise ValueError(f"In fold {index}, counting its own rows: {error}") from error
-
-
 def _train_together(
-    folds: list[Record], training: list[Data], params: Params
-) -> tuple[Record, int]:
-    """The record of the mean, and the number of rounds that count."""
+    folds: list[Training], rows: list[Data], params: Params
+) -> tuple[list[Model], dict[str, dict[str, Any]], int]:
+    """The folds' models, the history of their mean, and its best round."""
     # Centring the targets can cost a fold its default metric, and a mean needs all the folds.
-    setup = min((fold.setup for fold in folds), key=lambda setup: len(setup.labels[-1][1]))
-    width, mean = len(setup.labels[-1][1]), _MeanRecord(setup, params)
-    stopping, best = jax.device_get((setup.problem.stopping, setup.state.best))
-    stopping = stopping._replace(patience=params.early_stopping_rounds or np.inf)
-    values: Any = np.zeros((0, len(setup.labels), width), np.float32)
-    empty = no_trees(1, np.float32)
-    mean.outcomes.append(RoundResult(empty, values))
-    with Reporter(mean) as reporter:
-        for rounds in zip(*map(_each_round, folds, training), strict=True):
-            values = sum(own[:, :width] for own in rounds) / len(rounds)
-            mean.outcomes.append(RoundResult(empty, values[None]))
-            best = best.updated(stopping, values, reporter.n_rounds)
-            if reporter.report(values[None]) or has_stopped(stopping, reporter.n_rounds, best):
+    barest = min(folds, key=lambda fold: len(fold.setup.labels))
+    setup, stopping = replace(barest.setup, params=params), jax.device_get(barest.state.stopping)
+    stopping = stopping._replace(patience=params.early_stopping_rounds or stopping.patience)
+    chunks, means, width = [[] for _ in folds], [], len(setup.labels)
+
+    def each_round(fold: Training, data: Data, own: list[RoundResult]) -> Iterator[np.ndarray]:
+        for _, chunk in run_in_chunks(fold, data):
+            own.append(chunk)
+            yield from chunk.values[..., :width]
+
+    with Reporter(setup, _no_model) as reporter:
+        for values in zip(*map(each_round, folds, rows, chunks), strict=True):
+            means.append(sum(values) / len(values))
+            stopping = stopping.after(reporter.n_rounds, means[-1][-1])
+            if reporter.report(means[-1][None]) or stopping.has_stopped(reporter.n_rounds):
                 break
-    return mean, reporter.n_rounds
+    best = setup.best_iteration(reporter.n_rounds, stopping.best_round, stopping.column)
+    models = [make_model(*own, reporter.n_rounds, best) for own in zip(folds, chunks, strict=True)]
+    return models, setup.history(as_real(means).reshape(-1, len(setup.sets), width)), best
 
 
-def _each_round(fold: Record, rows: Data) -> Iterator[Float[np.ndarray, "sets m"]]:
-    for chunk in record_rounds(fold, rows):
-        yield from chunk
+def _no_model(n_rounds: int) -> Model:
+    raise ValueError("cv has a model for each fold, so a callback cannot use progress.model.")
 
 
 def _average(n_rows: int, held_out: list[Rows], parts: Iterable[Any]) -> np.ndarray:

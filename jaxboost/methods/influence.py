@@ -1,6 +1,5 @@
 """How much each training row helps or hurts on other rows."""
 
-import copy
 import inspect
 from typing import Any
 
@@ -9,9 +8,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxboost.boosting.evaluation import read_rows
-from jaxboost.boosting.fit import DATA_ARGUMENTS, fit
-from jaxboost.boosting.init import set_up
-from jaxboost.boosting.inputs import place_fit
+from jaxboost.boosting.fit import fit
+from jaxboost.boosting.init import init
+from jaxboost.boosting.inputs import DATA_ARGUMENTS, place_fit
 from jaxboost.config import read_params
 from jaxboost.losses import as_loss
 from jaxboost.runtime.arrays import as_real, is_traced
@@ -40,14 +39,13 @@ def influence(loss: Any, train: Any, valid: Any, **params: Any) -> Float[np.ndar
             "a `weight` argument and apply it."
         )
     if not is_traced((vars(train), params)):  # bad input can only be named outside `grad`
-        set_up(loss, train, evals, read_params(params))
+        init(loss, train, evals, read_params(params))
     if (mesh := place_fit(train, evals, read_params(params)).mesh) is not None:
         params["mesh"] = mesh  # its axis is automatic, so the gradient needs no `jax.set_mesh`
 
     def validation_loss(factor: Float[Array, " n"]) -> Float[Array, ""]:
-        weighted = copy.copy(train)
-        weighted.weight = factor if train.weight is None else factor * as_real(train.weight)
-        model = fit(loss, weighted, evals=evals, **params)
+        weight = factor if train.weight is None else factor * as_real(train.weight)
+        model = fit(loss, train.replace(weight=weight), evals=evals, **params)
         return model.history["valid"]["loss"][model.best_iteration]
 
     result = jax.grad(validation_loss)(as_real(np.ones(len(train))))

@@ -11,7 +11,7 @@ from jax import lax
 from jax.ops import segment_max, segment_sum
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from jaxboost.runtime.ffi import run
+from jaxboost.runtime.ffi import is_usable, run
 from jaxboost.runtime.numba_jit import U, inline, kernel
 from jaxboost.runtime.sorting import FEW_ROWS, argsort, threads_for_sorting
 from jaxboost.runtime.threads import share
@@ -98,7 +98,7 @@ def _portable_pairs(order: Array, score: Column, positive: Column, negative: Col
 
 @jax.custom_jvp
 def _pairs(order: Array, score: Column, positive: Column, negative: Column) -> Scalar:
-    if len(order) < FEW_ROWS:
+    if len(order) < FEW_ROWS or not is_usable():
         return _portable_pairs(order, score, positive, negative)
     return lax.platform_dependent(
         order, score, positive, negative, cpu=ordered_pairs, default=_portable_pairs

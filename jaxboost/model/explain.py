@@ -1,9 +1,22 @@
-"""How much the trees use each feature."""
+"""Explaining trees: importances, a table of nodes, and exact path-dependent SHAP values.
+
+For a leaf and a feature on its path, let `z` be the share of cover that follows the feature's
+splits, and `o` be 1 if the row does and 0 if not. Shapley's weights are Beta integrals, so the leaf
+gives feature `i`
+
+    value * (o_i - z_i) * ∫ prod(f_j(t) for j != i) dt,   with f(t) = z (1 - t) + o t on [0, 1].
+
+The integrand is a polynomial, which Gauss-Legendre quadrature sums exactly with half as many points
+as the path has features. At each point, one pass down the tree multiplies up the `f`, and the pass
+back adds up the leaves below each branch and credits its feature with `(o - z) / f` of them, less
+what that feature's previous branch will get. A tree costs nodes × depth, and no step depends on the
+row except by choosing one of three numbers, so a block of rows goes through in vector instructions.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxboost.data.bins import Matrix, count_rows
 from jaxboost.kernels.cpu.predict import goes_right, host_forest
@@ -63,37 +76,26 @@ def trees_table(forest: Forest, spec: Spec, names: list[str]) -> dict[str, Any]:
 class _Quadrature(NamedTuple):
     """Tree `i` uses the `count[i]` points and weights from `start[i]` on."""
 
-    points: Any
-    weights: Any
-    start: Any
-    count: Any
+    points: Float[np.ndarray, " points"]
+    weights: Float[np.ndarray, " points"]
+    start: Int[np.ndarray, " trees"]
+    count: Int[np.ndarray, " trees"]
 
 
 class _Path(NamedTuple):
-    """The state of each node from the root, at depth 0, down to the one being visited.
+    """The state of each node from the root, at depth 0, down to the one being visited."""
 
-    Attributes:
-        node: `(depths,)` position in the forest.
-        visited: `(depths,)` how many of its children have been entered.
-        earlier: `(depths,)` depth of the previous branch on the same feature as the one into this
-            node, or 0, where `z` and `o` are 1.
-        latest: `(features,)` depth of the last branch on each feature, or 0.
-        z: `(depths,)` for the feature of the branch into the node.
-        o: `(depths, rows)` likewise.
-        right: `(depths, rows)` 1 where the node's own split sends the row right.
-        product: `(depths, points, rows)` of `f` over the features so far.
-        below: `(depths, width, points, rows)` sum of value × product over the leaves so far.
-    """
-
-    node: Any
-    visited: Any
-    earlier: Any
-    latest: Any
-    z: Any
-    o: Any
-    right: Any
-    product: Any
-    below: Any
+    node: Int[np.ndarray, " depths"]  # its position in the forest
+    visited: Int[np.ndarray, " depths"]  # how many of its children have been entered
+    # The depth of the previous branch on the same feature as the one into this node; or 0, where
+    # `z` and `o` are 1.
+    earlier: Int[np.ndarray, " depths"]
+    latest: Int[np.ndarray, " features"]  # the depth of the last branch on each feature, or 0
+    z: Float[np.ndarray, " depths"]  # for the feature of the branch into the node
+    o: Float[np.ndarray, "depths rows"]
+    right: Float[np.ndarray, "depths rows"]  # 1 where the node's own split sends the row right
+    product: Float[np.ndarray, "depths points rows"]  # of `f` over the features so far
+    below: Float[np.ndarray, "depths width points rows"]  # the sum of value × product so far
 
 
 def shap_values(
@@ -106,19 +108,19 @@ def shap_values(
     share, depth, width = _cover_shares(forest), depths(forest), forest.nodes.value.shape[1]
     values[:, :, -1] = _mean(forest, share, n_outputs)
     rule = _quadrature(np.minimum(np.maximum.reduceat(depth, forest.root), n_features))
-    levels, points, trees = depth.max() + 1, rule.count.max(), host_forest(forest)
-    row_cells = levels * points * (width + 1) + n_outputs * n_features
+    n_depths, points, trees = depth.max() + 1, rule.count.max(), host_forest(forest)
+    row_cells = n_depths * points * (width + 1) + n_outputs * n_features
 
     def explain(first: int, stop: int) -> None:
         rows = stop - first
         path = _Path(
-            *np.zeros((3, levels), np.int64),
+            *np.zeros((3, n_depths), np.int64),
             latest=np.zeros(n_features, np.int64),
-            z=np.ones(levels),
-            o=np.ones((levels, rows)),
-            right=np.empty((levels, rows)),
-            product=np.ones((levels, points, rows)),
-            below=np.empty((levels, width, points, rows)),
+            z=np.ones(n_depths),
+            o=np.ones((n_depths, rows)),
+            right=np.empty((n_depths, rows)),
+            product=np.ones((n_depths, points, rows)),
+            below=np.empty((n_depths, width, points, rows)),
         )
         credit = np.zeros((n_outputs, n_features, rows))
         _explain_block(trees, share, rule, matrix, first, path, credit)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import register_dataclass
+from jaxtyping import Float, Int, PyTree
 
 from jaxboost.data.bins import as_matrix
 from jaxboost.data.dataset import Data, as_data
@@ -29,7 +30,7 @@ from jaxboost.model.predict import (
 from jaxboost.model.spec import Linear, Spec, UnsavedLink, margin_rows
 from jaxboost.model.validation import checked_trees
 from jaxboost.pickles import PicklesByPublicName
-from jaxboost.runtime.arrays import as_real, is_traced, static
+from jaxboost.runtime.arrays import AnyArray, as_real, is_traced, static
 from jaxboost.runtime.devices import Placement, choose_placement, find_device, stays_in_jax
 from jaxboost.runtime.threads import thread_count
 from jaxboost.tree.forest import Forest
@@ -51,13 +52,13 @@ class Model(PicklesByPublicName):
     """
 
     forest: Forest
-    intercept: Any
-    best_iteration: Any
-    history: dict[str, dict[str, Any]]
-    loss_params: Any
+    intercept: Float[AnyArray, " k"]
+    best_iteration: Int[AnyArray, ""] | int
+    history: dict[str, dict[str, Float[AnyArray, " rounds"]]]
+    loss_params: PyTree
     spec: Spec = static()
     linear: Linear | None = None
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, AnyArray | None] = field(default_factory=dict)
 
     @property
     def base_score(self) -> Any:

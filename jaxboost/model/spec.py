@@ -1,5 +1,6 @@
 """The parts of a model beside its trees: what it takes and gives, and linear coefficients."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,8 @@ from scipy import sparse
 
 from jaxboost.data.schema import Schema
 from jaxboost.losses.links import PicklesLinkByName
-from jaxboost.runtime.arrays import is_traced, static
+from jaxboost.runtime.arrays import AnyArray, is_traced, static
+from jaxboost.tree.forest import Forest
 
 _BLOCK_CELLS = 1 << 16
 
@@ -26,23 +28,16 @@ class UnsavedLink:
 
 @dataclass(frozen=True)
 class Spec(PicklesLinkByName):
-    """What a model takes and gives.
-
-    Attributes:
-        n_outputs: None if the raw score is a scalar.
-        offset: For each output, a float64 part of the raw score that training left out.
-        n_jobs: Threads for prediction. It is not saved.
-        choices: The names and values of the parameters that chose how leaves were solved.
-    """
+    """What a model takes and gives."""
 
     schema: Schema
-    link: Any
-    n_outputs: int | None
-    offset: tuple[float, ...]
+    link: Callable[..., Any] | UnsavedLink | None
+    n_outputs: int | None  # None if the raw score is a scalar
+    offset: tuple[float, ...]  # for each output, a float64 part of the score that training left out
     needs_margin: bool
     trees_per_round: int
-    n_jobs: int | None = None
-    choices: tuple[tuple[str, str], ...] = ()
+    n_jobs: int | None = None  # for prediction. It is not saved.
+    choices: tuple[tuple[str, str], ...] = ()  # the parameters that chose how leaves were solved
 
 
 def margin_rows(margin: Any, k: int) -> Float[Array, "k n"]:
@@ -55,17 +50,11 @@ def margin_rows(margin: Any, k: int) -> Float[Array, "k n"]:
 @register_dataclass
 @dataclass(frozen=True)
 class Linear:
-    """Adds `coef @ (x - centre)` to the raw score.
+    """The linear booster, which adds `coef @ (x - centre)` to the raw score."""
 
-    Attributes:
-        coef: `(outputs, features)`, as they stood after the model's `best_iteration`.
-        centre: `(features,)`, near the training means, so that large features do not cancel.
-        n_rounds: The rounds that were trained.
-    """
-
-    coef: Any
-    centre: Any
-    n_rounds: int = static()
+    coef: Float[AnyArray, "k f"]  # as they stood after the model's `best_iteration`
+    centre: Float[AnyArray, " f"]  # near the training means, so that large features do not cancel
+    n_rounds: int = static()  # that were trained
 
     def scores(self, features: Any) -> Float[Array | np.ndarray, "k n"]:
         """`features` come from `read_features`. On the host, sums are taken in float64."""
@@ -107,3 +96,12 @@ def fill_missing(X: Any) -> Any:
     if sparse.issparse(X):
         return sparse.csr_array((values, X.indices, X.indptr), X.shape)
     return values
+
+
+def layout_params(forest: Forest, spec: Spec) -> dict[str, Any]:
+    """The parameters that give rounds of this model's trees, with its leaf width."""
+    width = forest.nodes.value.shape[1]
+    return {
+        "multi_strategy": "multi_output_tree" if width > 1 else "one_output_per_tree",
+        "num_parallel_tree": spec.trees_per_round * width // len(spec.offset),
+    }

@@ -24,13 +24,7 @@ from jaxboost.objective.signatures import (
     trace_explained,
 )
 from jaxboost.runtime.arrays import as_real, is_traced, pad_rows, real_dtype
-from jaxboost.runtime.jaxprs import (
-    Traced,
-    depends_on_first_argument,
-    largest_array,
-    trace,
-    with_key_of,
-)
+from jaxboost.runtime.jaxprs import Traced, trace, with_key_of
 
 _SAMPLE_ROWS, _SAMPLE_GROUPS = 8192, 32
 _NOT_A_VECTOR = re.compile("Too many indices|0-d|dimension 0|unsized")
@@ -174,7 +168,7 @@ def _trace_batch(
 
 
 def _check_memory(fn: Traced, calls: tuple[int, ...]) -> None:
-    shape = calls + largest_array(fn.program.jaxpr)
+    shape = calls + fn.largest_array()
     size = math.prod(shape) * real_dtype().itemsize
     if size > MAX_WORKING_BYTES:
         raise ValueError(
@@ -207,13 +201,13 @@ def _trace_gradient(fn: Traced, pred: Any, inputs: Any, params: Any) -> Traced:
     def change(direction: Any, pred: Any, constants: Any, *rest: Any) -> Any:
         return jax.vjp(lambda p: Traced(constants, fn.program)(p, *rest), pred)[1](direction)
 
-    if not depends_on_first_argument(fn):
+    if not fn.depends_on_first_argument():
         raise ValueError(
             "The loss ignores its first argument, so there is nothing to learn. "
             "It is called as loss(pred, y): use pred."
         )
     derivative = trace(change, fn.program.results, pred, shapes(fn.constants), inputs, params)
-    if not depends_on_first_argument(derivative):
+    if not derivative.depends_on_first_argument():
         raise ValueError(
             "The loss has no gradient: pred reaches it only through comparisons, rounding or "
             "stop_gradient. Train on a continuous stand-in, and pass this one as eval_metric=."
@@ -234,16 +228,11 @@ def _trace_hessian(fn: Traced, pred: Any, inputs: Any, params: Any) -> Traced | 
 
 
 class SizeClass(NamedTuple):
-    """Groups of like size.
+    """Groups of like size."""
 
-    Attributes:
-        rows: Each group's rows, padded with its last.
-        real: False for the copies of the last group that pad the class.
-    """
-
-    rows: Int[np.ndarray, "groups length"]
+    rows: Int[np.ndarray, "groups length"]  # each group's, padded with its last
     mask: Bool[np.ndarray, "groups length"]
-    real: Bool[np.ndarray, " groups"]
+    real: Bool[np.ndarray, " groups"]  # False for the copies of the last group that pad the class
 
 
 def size_classes(group: Any) -> list[SizeClass]:

@@ -1,6 +1,5 @@
 """Targets far from zero, such as timestamps, whose variation float32 cannot hold."""
 
-import copy
 from collections.abc import Callable
 from itertools import product
 from typing import NamedTuple
@@ -25,11 +24,8 @@ class Shift(NamedTuple):
     def apply(self, data: Data) -> Data:
         if not self.y.any():
             return data
-        shifted = copy.copy(data)
-        shifted.y = data.y - self.y
-        if data.base_margin is not None:
-            shifted.base_margin = data.base_margin - self.margin.squeeze()
-        return shifted
+        margin = None if data.base_margin is None else data.base_margin - self.margin.squeeze()
+        return data.replace(y=data.y - self.y, base_margin=margin)
 
     @property
     def offset(self) -> Float[np.ndarray, " k"]:
@@ -65,8 +61,7 @@ def choose_shift(
         return none
 
     def values(centre: np.ndarray, move: np.ndarray, outputs: np.ndarray) -> Array:
-        moved = copy.copy(data)
-        moved.y, moved.weight, moved.base_margin = data.y - centre + move, weight, None
+        moved = data.replace(y=data.y - centre + move, weight=weight, base_margin=None)
         return values_at(moved, outputs * _per_output(move + 0.3 * spread, k))
 
     # Columns move apart (several targets) or together (the ends of an interval).
@@ -94,8 +89,6 @@ def choose_shift(
 
 
 def _per_output(values: np.ndarray, k: int) -> Float[np.ndarray, " k"]:
-    return (
-        np.pad(values, (0, max(0, k - values.size)))[:k]
-        if values.ndim == 1
-        else np.full(k, values.mean())
-    )
+    if values.ndim != 1:
+        return np.full(k, values.mean())
+    return np.pad(values, (0, max(0, k - values.size)))[:k]

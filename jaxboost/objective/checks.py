@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import checkify
 from jaxtyping import Array, Bool, Float
 
 from jaxboost.data.dataset import Data
@@ -15,7 +14,7 @@ from jaxboost.objective.derivatives import differentiate
 from jaxboost.objective.objective import Objective
 from jaxboost.runtime.arrays import is_traced, is_transforming
 from jaxboost.runtime.cached_jit import cached_jit
-from jaxboost.runtime.jaxprs import Traced, uses_primitive
+from jaxboost.runtime.jaxprs import Traced
 
 _ENDLESS_SCORE = 1e22
 _ENDLESS_FALL = 1e15
@@ -39,7 +38,7 @@ def evaluate_rows(
 
 @cached_jit()
 def total_loss(objective: Objective, scores: Float[Array, "k n"]) -> Float[Array, ""]:
-    return objective.run(lambda: objective.terms(scores)).sum()
+    return objective.compute(objective.terms, scores).sum()
 
 
 @cached_jit()
@@ -220,17 +219,17 @@ def refuse_hidden_nan(
     y = known_inputs(data).get("y")
     if y is None or y.dtype.kind != "f":
         return
-    pulling = _any_in_row(np.isnan(y)) & (g != 0).any(axis=0)
-    if not pulling.any():
+    has_gradient = _any_in_row(np.isnan(y)) & (g != 0).any(axis=0)
+    if not has_gradient.any():
         return
 
-    def pulls_like(pick: np.ufunc) -> Bool[np.ndarray, " n"]:
+    def has_gradient_of(pick: np.ufunc) -> Bool[np.ndarray, " n"]:
         other = np.asarray(evaluate_rows(_filled(objective, np.isnan, pick), scores)[1])
         return (other[:, : len(y)] == g).all(axis=0)
 
-    low, high = pulls_like(np.fmin), pulls_like(np.fmax)
+    low, high = has_gradient_of(np.fmin), has_gradient_of(np.fmax)
     # One column among several is unused in a row where neither value makes a difference.
-    hidden = pulling & (low | high if y.ndim == 1 else low ^ high)
+    hidden = has_gradient & (low | high if y.ndim == 1 else low ^ high)
     if hidden.any():
         row = hidden.argmax()
         raise ValueError(
@@ -244,9 +243,7 @@ def refuse_bad_indices(
 ) -> None:
     """JAX clamps or wraps an index that is out of range, which would train on the wrong label."""
     batch, y, k = objective.batches[0], known_inputs(data).get("y"), len(scores)
-    if objective.coupled or y is None or k == 1:
-        return
-    if not uses_primitive(batch.fn.program.jaxpr, {"gather", "dynamic_slice"}):
+    if objective.coupled or y is None or k == 1 or not batch.fn.uses_indices():
         return
     rows = np.flatnonzero(counted)
     labels = np.where(y[rows] == np.trunc(y[rows]), y[rows], 0)  # a fraction is no label
@@ -273,9 +270,7 @@ def _is_out_of_range(fn: Traced, pred: np.ndarray, inputs: dict[str, Any], param
     return bool((y < 0).any() and _checked(fn, pred, wrapped, params)[1] == value)
 
 
-@cached_jit()
-def _checked(fn: Traced, pred: Array, inputs: Any, params: Any) -> tuple[checkify.Error, Array]:
-    return checkify.checkify(fn, errors=checkify.index_checks)(pred, inputs, params)
+_checked = cached_jit()(Traced.check_indices)
 
 
 def check_progress(
@@ -293,9 +288,11 @@ def check_progress(
         return
     terms, g = by_row(objective, scores, data, in_order)
     raw, lost = np.asarray(in_order(scores))[:, : len(data)], np.isnan(terms)
-    pulling = np.isfinite(g).all(axis=0) & (g != 0).any(axis=0)
+    has_gradient = np.isfinite(g).all(axis=0) & (g != 0).any(axis=0)
     broken = (
-        np.isinf(terms) | (lost & (pulling | objective.coupled)) | ~np.isfinite(raw).all(axis=0)
+        np.isinf(terms)
+        | (lost & (has_gradient | objective.coupled))
+        | ~np.isfinite(raw).all(axis=0)
     )
     if lost.any() and not broken.any():
         broken = lost & ~np.asarray(in_order(_saturated(objective, start, scores)))[: len(data)]

@@ -12,18 +12,19 @@ from jaxtyping import Array, Bool, Float
 
 from jaxboost.data.dataset import Data
 from jaxboost.losses import Likelihood, Loss
-from jaxboost.objective import checks, safeguards
+from jaxboost.objective import checks
 from jaxboost.objective.centring import Shift
 from jaxboost.objective.checks import evaluate_rows, moved_by
 from jaxboost.objective.derivatives import differentiate
 from jaxboost.objective.implicit import as_root, smooth_slopes
-from jaxboost.objective.line_search import find_crossing, slopes_along
+from jaxboost.objective.line_search import Stop, find_crossing, slopes_along
 from jaxboost.objective.objective import Objective, finite_or_zero, noise
+from jaxboost.objective.safeguards import Safeguards, measure
 from jaxboost.runtime.arrays import as_real, is_traced, ratio
 from jaxboost.runtime.cached_jit import cached_jit
 from jaxboost.runtime.threads import in_threads, thread_count
 
-_JITTER = 1e-2
+_PERTURBATION = 1e-2
 _LABELS = 256
 _ALL_LABELS = np.arange(_LABELS)
 _RUN = 1 << 17  # rows
@@ -39,12 +40,12 @@ _SLOPE_LEFT = 1e-4
 _COUPLED_FLATNESS = 1e-3
 
 
-def choose_jitter(objective: Objective, margin: Float[Array, "k n"]) -> Float[Array, ""]:
+def choose_perturbation(objective: Objective, margin: Float[Array, "k n"]) -> Float[Array, ""]:
     """Correlations and the like are 0/0 at a constant score, so their first round starts off it."""
     if not objective.coupled:
         return as_real(0)
     terms, g = evaluate_rows(objective, margin)
-    return as_real(_JITTER * ~(jnp.isfinite(terms).all() & jnp.isfinite(g).all()))
+    return as_real(_PERTURBATION * ~(jnp.isfinite(terms).all() & jnp.isfinite(g).all()))
 
 
 def choose_intercept(
@@ -66,7 +67,7 @@ def choose_intercept(
     if data.base_margin is None and not shift.y.any():
         objective, margin = _by_label(objective, data, k) or (objective, margin)
     intercept = find_intercept(objective, margin, guesses, seed, isinstance(loss, Likelihood))
-    singular = choose_jitter(objective, margin) > 0
+    singular = choose_perturbation(objective, margin) > 0
     intercept = jnp.where(singular, 0, intercept) if objective.coupled else intercept
     checks.check_bounded(objective, margin, intercept)
     return intercept
@@ -154,7 +155,7 @@ def _total_slopes(constant: Float[Array, " k"], arguments: tuple[Objective, Arra
     objective, margin = arguments
     scores = margin + constant[:, None]
     fixed, at = lax.stop_gradient((objective, scores))
-    guards = safeguards.measure(fixed, at, safeguards.unmeasured(len(at), at.dtype))
+    guards = measure(fixed, at, Safeguards.unmeasured(len(at), at.dtype))
     width = jnp.maximum(guards.reach, 1e-3 * jnp.abs(constant))
 
     def total(k: Array) -> Array:
@@ -264,8 +265,8 @@ def _twinned(objective: Objective, margin: Array, constant: Array) -> Bool[Array
 @cached_jit()
 def _part(objective: Objective, margin: Array, constant: Array, twinned: Array, seed: Any) -> Array:
     scores = margin + constant[:, None]
-    unknown = safeguards.unmeasured(len(scores), scores.dtype)
-    reach = safeguards.measure(objective, scores, unknown).reach
+    unknown = Safeguards.unmeasured(len(scores), scores.dtype)
+    reach = measure(objective, scores, unknown).reach
     return constant + twinned * reach * noise(None, seed, scores[:, :1])[:, 0]
 
 
@@ -291,25 +292,17 @@ def _descend(
         direction = -jnp.sign(total) * (moved & (jnp.abs(total) > flat))
         step = direction * stride
         if len(blocks) < len(start):  # searched side by side, the outputs only propose a direction
-            proposal = find_crossing(
-                lambda t: slopes(t * direction, direction),
-                total * direction,
-                stride,
-                flat=1e-3 * jnp.abs(total),
-                tolerance=1e-3,
-                max_trials=24,
-            )
-            step = direction * proposal.distance
+            stop = Stop(slope=1e-3 * jnp.abs(total), rtol=1e-3, max_trials=24)
+            line = lambda t: slopes(t * direction, direction)  # noqa: E731
+            step = direction * find_crossing(line, total * direction, stride, stop).distance
         initial, smallest = (total * step).sum(), precision * jnp.abs(constant) + _SMALLEST_STEP
         left = _SLOPE_LEFT * several * initial
+        resolution = jnp.where(step != 0, smallest / jnp.abs(step), jnp.inf).min()
         step *= find_crossing(
             lambda t: slopes(t * step, step).sum(keepdims=True) - left,
             (initial - left)[None],
             jnp.ones(1, step.dtype),
-            flat=jnp.maximum((flat * jnp.abs(step)).sum(), -left / 2),
-            resolution=jnp.where(step != 0, smallest / jnp.abs(step), jnp.inf).min(),
-            tolerance=precision,
-            max_trials=60,
+            Stop(jnp.maximum((flat * jnp.abs(step)).sum(), -left / 2), precision, 60, resolution),
         ).distance
         if several:  # a gain that the loss cannot show is not worth another sweep
             step *= first | (-(total * step).sum() > precision / 100 * jnp.abs(terms).sum())

@@ -5,111 +5,107 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxboost.runtime.arrays import ratio
 
 FARTHEST = 1e30  # a search that gets this far has found no crossing
 
 
-class Crossing(NamedTuple):
-    """`distance` is near the crossing, and `first_slope` is the slope at the first trial."""
+class Stop(NamedTuple):
+    """A line is done at a slope within `slope` of zero, or a bracket under `atol + rtol * end`."""
 
+    slope: Float[Array, " #lines"] | float
+    rtol: float
+    max_trials: int
+    atol: Float[Array, " #lines"] | float = 0.0
+
+
+class Shortcuts(NamedTuple):
+    """Ways to end sooner, for searches whose every trial is a pass over many rows."""
+
+    # From the slopes at the guess, the distances to take at once; or NaN to search on.
+    accept_guess: Callable[[Float[Array, " lines"]], Float[Array, " lines"]] | None = None
+    # End once the open lines have under this share of the initial slopes. They get an estimate.
+    open_share: Float[Array, ""] | float = 0.0
+    # But first follow to this distance any line whose slope has hardly changed.
+    follow_to: Float[Array, " #lines"] | float = 0.0
+
+
+class Crossing(NamedTuple):
     distance: Float[Array, " lines"]
-    first_slope: Float[Array, " lines"]
+    slope_at_guess: Float[Array, " lines"]
 
 
 class _Bracket(NamedTuple):
-    trial: Array
-    low: Array  # the slope is negative here
-    low_slope: Array
-    high: Array  # and here it is not, or is not a number
-    high_slope: Array
-    done: Array
-    best: Array
-    first_slope: Array
-    count: Array
+    trial: Float[Array, " lines"]
+    low: Float[Array, " lines"]  # the slope is negative here
+    low_slope: Float[Array, " lines"]
+    high: Float[Array, " lines"]  # and here it is not, or is not a number
+    high_slope: Float[Array, " lines"]
+    done: Bool[Array, " lines"]
+    found: Crossing
+    count: Int[Array, ""]
 
 
 def find_crossing(
     slope: Callable[[Float[Array, " lines"]], Float[Array, " lines"]],
     initial_slope: Float[Array, " lines"],
     guess: Float[Array, " lines"],
-    *,
-    flat: Any,
-    tolerance: float,
-    max_trials: int,
-    resolution: Any = 0.0,
-    settle: Callable[[Array], Float[Array, " lines"]] | None = None,
-    neglect: Any = 0.0,
-    pursue: Any = 0.0,
+    stop: Stop,
+    shortcuts: Shortcuts = Shortcuts(),  # noqa: B008
 ) -> Crossing:
     """Search from zero, where each slope is `initial_slope`; one that is not negative stays there.
 
-    A line is done at a slope within `flat` of zero, or once its bracket is narrower than
-    `resolution` plus `tolerance` times its length. `settle` turns the slopes at `guess` into
-    the distances to take, with NaN for lines that need more trials.
-
-    The search ends once the open lines have at most the share `neglect` of the initial slopes.
-    These get the best estimate so far. But a line whose slope has hardly moved is followed until it
-    has gone as far as `pursue`.
+    Ever longer strides from the guess find a bracket. Geometric bisection narrows it to a factor of
+    four, and then regula falsi takes over, with every third trial a bisection.
     """
+    accept_guess, open_share, follow_to = shortcuts
 
     def advance(b: _Bracket) -> _Bracket:
         t, s = b.trial, slope(b.trial)
         short, first = s < 0, b.count == 0
         low, low_slope = jnp.where(short, t, b.low), jnp.where(short, s, b.low_slope)
         high, high_slope = jnp.where(short, b.high, t), jnp.where(short, b.high_slope, s)
-        answer = jnp.where(jnp.abs(s) <= flat, t, jnp.nan)
-        if settle is not None:
-            answer = jnp.where(first & ~jnp.isnan(settle(s)), settle(s), answer)
-        accepted = ~jnp.isnan(answer)
+
+        answer = jnp.where(jnp.abs(s) <= stop.slope, t, jnp.nan)
+        if accept_guess is not None:
+            answer = jnp.where(first & ~jnp.isnan(accept_guess(s)), accept_guess(s), answer)
+        accepted, narrow = ~jnp.isnan(answer), high <= 4 * low
         secant = low + (high - low) * ratio(-low_slope, high_slope - low_slope)
-        closed = (high < jnp.inf) & (high - low <= tolerance * high + resolution)
-        inside = jnp.where(((high <= 4 * low) | (neglect > 0)) & jnp.isfinite(secant), secant, low)
-        best = jnp.where(b.done, b.best, jnp.where(accepted, answer, inside))
+        estimate = jnp.where((narrow | (open_share > 0)) & jnp.isfinite(secant), secant, low)
+        best = jnp.where(b.done, b.found.distance, jnp.where(accepted, answer, estimate))
+        closed = (high < jnp.inf) & (high - low <= stop.rtol * high + stop.atol)
+        done = b.done | accepted | closed | (low > FARTHEST)
 
         # Until there is a bracket, trust the secant from zero if the slope has moved most of the
-        # way, or in a quick search not far beyond it; otherwise take ever longer strides.
+        # way, or with shortcuts not far beyond it; otherwise take ever longer strides.
         stride = 2.0 ** jnp.minimum(2 + b.count**2 // 2, 16).astype(t.dtype)
         from_zero = t * ratio(-initial_slope, s - initial_slope)
-        beyond = jnp.where(neglect > 0, 3, 0.5)
+        beyond = jnp.where(open_share > 0, 3, 0.5)
         near = (s > 0.5 * initial_slope) & (s < -beyond * initial_slope) & first
         outside = jnp.where(near, from_zero, jnp.where(short, t * stride, t / stride))
-        margin = 0.02 * (high - low)
-        middle = jnp.sqrt(low) * jnp.sqrt(high)
-        use_secant = (high <= 4 * low) & jnp.isfinite(secant) & (b.count % 3 != 2)
+        margin, middle = 0.02 * (high - low), jnp.sqrt(low) * jnp.sqrt(high)
+        use_secant = narrow & jnp.isfinite(secant) & (b.count % 3 != 2)
         within = jnp.where(use_secant, jnp.clip(secant, low + margin, high - margin), middle)
-        trial = jnp.where((low > 0) & (high < jnp.inf), within, outside)
-        done = b.done | accepted | closed | (low > FARTHEST)
-        first_slope = jnp.where(first, s, b.first_slope)
-        trial = jnp.where(done, best, trial)
-        return _Bracket(
-            trial, low, low_slope, high, high_slope, done, best, first_slope, b.count + 1
-        )
+        trial = jnp.where(done, best, jnp.where((low > 0) & (high < jnp.inf), within, outside))
+        found = Crossing(best, jnp.where(first, s, b.found.slope_at_guess))
+        return _Bracket(trial, low, low_slope, high, high_slope, done, found, b.count + 1)
 
-    zero, idle = jnp.zeros_like(guess), ~(initial_slope < -flat)
-    start = _Bracket(
-        jnp.where(idle, 0, guess),
-        zero,
-        initial_slope,
-        zero + jnp.inf,
-        zero,
-        idle,
-        zero,
-        zero,
-        jnp.int32(0),
-    )
+    zero, idle = jnp.zeros_like(guess), ~(initial_slope < -stop.slope)
     weight = jnp.where(idle, 0, -initial_slope)
 
     def unfinished(b: _Bracket) -> Array:
-        negligible = jnp.where(b.done, 0, weight).sum() < neglect * weight.sum()
+        negligible = jnp.where(b.done, 0, weight).sum() < open_share * weight.sum()
         far_off = ~b.done & (b.high == jnp.inf) & (b.low_slope < 0.6 * initial_slope)
-        negligible &= ~(far_off & (b.low < pursue)).any()
-        return ~b.done.all() & ~negligible & (b.count < max_trials)
+        negligible &= ~(far_off & (b.low < follow_to)).any()
+        return ~b.done.all() & ~negligible & (b.count < stop.max_trials)
 
-    end = lax.while_loop(unfinished, advance, start)
-    return Crossing(end.best, end.first_slope)
+    unbracketed = zero, initial_slope, zero + jnp.inf, zero
+    start = _Bracket(
+        jnp.where(idle, 0, guess), *unbracketed, idle, Crossing(zero, zero), jnp.int32(0)
+    )
+    return lax.while_loop(unfinished, advance, start).found
 
 
 def slopes_along(

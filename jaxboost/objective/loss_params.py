@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from jaxboost.objective.objective import Objective
 from jaxboost.objective.signatures import shapes
@@ -16,10 +16,8 @@ _DEFAULT_RATE = 0.05
 
 
 class Learned(NamedTuple):
-    """The loss's parameters, and the optimiser's state."""
-
-    params: Any
-    memory: Any
+    params: PyTree
+    optimizer_state: PyTree
 
 
 def read_loss_params(given: Any) -> Any:
@@ -52,10 +50,10 @@ def start_learning(
             return replace(objective, params=params).mean(scores)
 
         value, grad = jax.value_and_grad(loss_at)(learned.params)
-        changes, memory = optimizer.update(
-            grad, learned.memory, learned.params, value=value, grad=grad, value_fn=loss_at
+        changes, state = optimizer.update(
+            grad, learned.optimizer_state, learned.params, value=value, grad=grad, value_fn=loss_at
         )
-        return Learned(optax.apply_updates(learned.params, changes), memory)
+        return Learned(optax.apply_updates(learned.params, changes), state)
 
     learned = Learned(objective.params, optimizer.init(objective.params))
     learned = jax.tree.map(lambda a: jnp.asarray(a, jnp.result_type(a)), learned)  # no weak types

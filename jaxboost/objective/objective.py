@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.tree_util import register_dataclass
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped, UInt32
 
 from jaxboost.data.bins import Bins
 from jaxboost.losses.loss import Scope
 from jaxboost.objective.rewrites import MANY_PAIRS, without_gathers, without_storing_pairs
-from jaxboost.runtime.arrays import owners, static
-from jaxboost.runtime.cached_jit import cached_jit, is_tuned
-from jaxboost.runtime.jaxprs import Traced, largest_array
+from jaxboost.runtime.arrays import AnyArray, owners, static
+from jaxboost.runtime.cached_jit import cached_jit
+from jaxboost.runtime.jaxprs import Traced
 
 # The usual stable formulas, built from abs and max, differentiate wrongly at exactly zero.
 _OFF_ZERO = 1e-15
@@ -30,58 +30,51 @@ _GOLDEN = np.uint32(0x9E3779B1)
 class Batch(NamedTuple):
     """Calls of the loss that have one shape: the rows, the groups of one size class, or the set.
 
-    Attributes:
-        fn: `fn(pred, inputs, params)` for one call, with `pred` as `(outputs, ...)`.
-        curvature: The function whose Hessian is used, or None if JAX has none for it.
-        inputs: `y` and what else the loss names, with a leading axis of calls.
-        rows: For groups, the row in each place. On a mesh these are `(shards, calls, places)`,
-            counted within the shard; and the whole set has its rows' positions here.
-        real: For groups, which calls count. The others are padding.
+    On a mesh, groups' `rows` are `(shards, calls, places)`, counted within the shard; and the whole
+    set has its rows' positions there.
     """
 
-    fn: Traced
-    curvature: Traced | None
-    inputs: dict[str, Any]
-    rows: Any = None
-    real: Any = None
+    fn: Traced  # `fn(pred, inputs, params)` for one call, with `pred` as `(outputs, ...)`
+    curvature: Traced | None  # the function whose Hessian is used, if JAX has one for it
+    inputs: dict[str, Shaped[AnyArray, "calls ..."]]  # `y`, and what else the loss names
+    rows: Int[AnyArray, "calls places"] | None = None  # for groups, the row in each place
+    real: Bool[AnyArray, " calls"] | None = None  # for groups, the calls that are not padding
 
 
 @register_dataclass
 @dataclass(frozen=True)
 class Objective:
-    """The weighted loss of a set of rows as a function of their scores.
-
-    Attributes:
-        weight: `(rows,)`, zero in padding.
-        identity: `(rows,)` uint32 that seeds each row's random numbers.
-        params: The loss's own parameters.
-        sample: Rows of positive weight that can stand for all of them, or None if all are needed.
-        whole_size: With `scope="all"`, the number of rows before padding.
-        sample_inputs: If the sample is whole groups, their inputs. They are of one size class.
-    """
+    """The weighted loss of a set of rows as a function of their scores."""
 
     batches: tuple[Batch, ...]
-    weight: Any
-    identity: Any
-    params: Any
+    weight: Float[AnyArray, " n"]  # zero in padding
+    identity: UInt32[AnyArray, " n"] | None  # seeds each row's random numbers
+    params: PyTree  # the loss's own parameters
     scope: Scope = static()
-    whole_size: int | None = static()
-    sample: Any = None
-    sample_inputs: Any = None
+    whole_size: int | None = static()  # with `scope="all"`, the number of rows before padding
+    # On a large table, rows of positive weight that can stand for all; and if these are whole
+    # groups, of one size class, their inputs.
+    sample: Int[AnyArray, " m"] | None = None
+    sample_inputs: dict[str, Shaped[AnyArray, "groups ..."]] = field(default_factory=dict)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether passes over the rows are so costly that `step="auto"` makes fewer of them."""
+        return self.sample is not None
 
     def sampled(self, *arrays: Float[Array, "k n"], stride: int = 1) -> tuple[Any, ...]:
         """The objective and the arrays on the sample. Scales need no more, and then cost little."""
         if self.sample is None:
             return self, *arrays
         if self.coupled:
-            return self._sampled_groups(), *(a[:, self.sample] for a in arrays)
+            return self._sampled_groups(self.sample), *(a[:, self.sample] for a in arrays)
         (batch,), rows = self.batches, self.sample[::stride]
         batch = batch._replace(inputs=jax.tree.map(lambda a: a[rows], batch.inputs))
         few = replace(self, batches=(batch,), weight=self.weight[rows], sample=None)
         return replace(few, identity=None), *(a[:, rows] for a in arrays)
 
-    def _sampled_groups(self) -> "Objective":
-        mask, rows = self.sample_inputs["mask"], self.sample
+    def _sampled_groups(self, rows: Int[AnyArray, " m"]) -> "Objective":
+        mask = self.sample_inputs["mask"]
         like = next(b for b in self.batches if b.inputs["mask"].shape[1] == mask.shape[1])
         places = jnp.arange(mask.size).reshape(mask.shape)
         batch = Batch(
@@ -116,7 +109,7 @@ class Objective:
 
     def mean(self, scores: Float[Array, "k n"]) -> Float[Array, ""]:
         """The value that is reported."""
-        return self.run(lambda: self.terms(scores)).sum() / self.total_weight
+        return self.compute(self.terms, scores).sum() / self.total_weight
 
     @property
     def total_weight(self) -> Any:
@@ -125,10 +118,10 @@ class Objective:
             return sum(batch.real.sum() for batch in self.batches)
         return 1 if self.coupled else self.weight.sum()
 
-    def run(self, fn: Callable[[], Any]) -> Any:
-        """Call a function that works out this loss or its derivatives."""
-        pairs = self.coupled and is_tuned.value and any(map(_has_many_pairs, self.batches))
-        return without_storing_pairs(fn) if pairs else fn()
+    def compute(self, fn: Callable[[Array], Any], scores: Float[Array, "k n"]) -> Any:
+        """`fn(scores)`, for a function that works out this loss or its derivatives."""
+        has_pairs = self.coupled and any(map(_has_many_pairs, self.batches))
+        return without_storing_pairs(fn, scores) if has_pairs else fn(scores)
 
     def evaluate(
         self, scores: Float[Array, "k n"]
@@ -139,14 +132,14 @@ class Objective:
             terms = self.terms(scores)
             return terms.sum(), terms
 
-        gradient, terms = self.run(lambda: jax.grad(total, has_aux=True)(scores))
+        gradient, terms = self.compute(jax.grad(total, has_aux=True), scores)
         return terms.sum(keepdims=True) if self.coupled else terms, gradient
 
 
 def _has_many_pairs(batch: Batch) -> bool:
-    jaxpr, calls = batch.fn.program.jaxpr, 1 if batch.real is None else len(batch.real)
-    size = math.prod(largest_array(jaxpr))
-    return size >= _PAIRS_PER_SCORE * jaxpr.invars[0].aval.size and size * calls >= MANY_PAIRS
+    size, calls = math.prod(batch.fn.largest_array()), 1 if batch.real is None else len(batch.real)
+    pred = batch.fn.program.input_shapes()[1][0]
+    return size >= _PAIRS_PER_SCORE * pred.size and size * calls >= MANY_PAIRS
 
 
 def _total_of_groups(fn: Traced, batch: Batch, scores: Array, params: Any) -> Float[Array, " 1"]:
@@ -166,7 +159,7 @@ def off_zero(scores: Array) -> Array:
 
 
 def finite_or_zero(values: Array) -> Array:
-    """A saturated row often has a derivative of 0 × inf. It should simply stop pulling."""
+    """Replace NaN and infinities with zero. A saturated row often has a derivative of 0 × inf."""
     return jnp.where(jnp.isfinite(values), values, 0)
 
 
@@ -202,6 +195,7 @@ def by_position(n_rows: int) -> UInt32[Array, " n"]:
 def perturb(
     scores: Float[Array, "k n"], size: Any, identity: UInt32[Array, " n"] | None, seed: Any
 ) -> Float[Array, "k n"]:
+    """Add noise of that size to the scores."""
     return scores + size * noise(identity, seed, scores)
 
 

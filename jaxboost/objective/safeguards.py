@@ -4,19 +4,20 @@ The *reach* is the loss's own unit of length: move every row downhill by that di
 total slope halves. Curvature is floored so that no step exceeds a fixed number of reaches.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxboost.objective.derivatives import differentiate
 from jaxboost.objective.implicit import as_root, solve_each, undifferentiated
-from jaxboost.objective.line_search import FARTHEST, find_crossing, slopes_along
+from jaxboost.objective.line_search import FARTHEST, Stop, find_crossing, slopes_along
 from jaxboost.objective.objective import Objective, finite_or_zero
-from jaxboost.runtime.arrays import ratio
-from jaxboost.runtime.cached_jit import cached_jit
+from jaxboost.runtime.arrays import AnyArray, ratio
 
 _REACHES_PER_STEP = 16.0
 _KINK_WIDTH = 3.0  # in reaches
@@ -28,38 +29,100 @@ _LINEAR = 1e-3
 
 
 class Safeguards(NamedTuple):
-    """What is known of the loss near the current scores.
+    """What earlier rounds have found out about the loss near the current scores."""
 
-    Attributes:
-        quadratic: Whether the curvature predicted every row's slope one reach away.
-        kinked: Whether it missed most of the change in slope.
-        poor: Whether the last Newton step that was tried missed the minimum by much.
-        unfitted: The share of the squared gradients that the last round's splits left unexplained.
-    """
+    reach: Float[AnyArray, " k"]
+    quadratic: Bool[AnyArray, " k"]  # the Hessian predicted every row's slope one reach away
+    kinked: Bool[AnyArray, " k"]  # it missed most of the change in slope
+    peak_null_gain: Float[AnyArray, " k"]  # the largest of any round
+    needs_line_search: Bool[AnyArray, ""]  # the last Newton step that was tried missed by much
+    unfitted: Float[AnyArray, ""]  # the share of g² that the last round's splits left unexplained
 
-    reach: Float[Array, " k"]
-    quadratic: Bool[Array, " k"]
-    kinked: Bool[Array, " k"]
-    poor: Bool[Array, ""]
-    unfitted: Float[Array, ""]
-
-
-@cached_jit(static_argnums=(0, 1))
-def unmeasured(n_outputs: int, dtype: Any) -> Safeguards:
-    unknown = jnp.zeros(n_outputs, bool)
-    return Safeguards(
-        jnp.ones(n_outputs, dtype), unknown, unknown, jnp.bool_(False), jnp.zeros((), dtype)
-    )
+    @classmethod
+    def unmeasured(cls, k: int, dtype: Any) -> "Safeguards":
+        no, zeros = np.zeros(k, bool), np.zeros(k, dtype)
+        return cls(zeros + 1, no, no, zeros, np.array(False), np.zeros((), dtype))
 
 
-def is_due(round_index: Array) -> Bool[Array, ""]:
-    """The loss changes fastest at the start, so measure then, and now and again after it."""
-    return (round_index % _PERIOD == 0) | (round_index & (round_index - 1) == 0)
+class RowScale(NamedTuple):
+    """The size of a typical row, which the "auto" parameters are measured in."""
+
+    mean_hessian: Float[Array, " k"]
+    harmonic_hessian: Float[Array, " k"]  # the harmonic mean of those that are positive
+    null_gain: Float[Array, " k"]  # mean g² over mean Hessian: the gain of a split that fits noise
 
 
-def is_trial_due(round_index: Array) -> Bool[Array, ""]:
-    """Trying a Newton step on the true loss takes a pass over all rows, so it is done less."""
-    return (round_index % (2 * _PERIOD) == 0) | (round_index == _PERIOD // 4)
+class Derivatives(NamedTuple):
+    """The loss around the current scores, for the `w` outputs from `output` on."""
+
+    objective: Objective
+    scores: Float[Array, "k n"]
+    output: Int[Array, ""] | int
+    g: Float[Array, "w n"]
+    split_g: Float[Array, "w n"]  # the gradient that splits are chosen by: `g`, except near kinks
+    h: Float[Array, "w n"]
+    rate: Float[Array, " w"]
+    scale: RowScale
+    guards: Safeguards
+    n_rows: Float[AnyArray, ""]  # of positive weight
+    trial_due: Bool[Array, ""]  # whether to try the Newton step on the true loss
+
+    def of_outputs(self, first: Int[Array, ""], width: int) -> "Derivatives":
+        """The part that one tree fits."""
+        parts = self._replace(objective=None, scores=None, output=None)
+        parts = jax.tree.map(lambda a: take_outputs(a, first, width) if a.ndim else a, parts)
+        return parts._replace(objective=self.objective, scores=self.scores, output=first)
+
+
+def take_outputs(values: Array, first: Any, width: int, axis: int = 0) -> Array:
+    whole = values.shape[axis] == width
+    return values if whole else lax.dynamic_slice_in_dim(values, first, width, axis)
+
+
+def safeguard(
+    method: str,
+    objective: Objective,
+    scores: Float[Array, "k n"],
+    g: Float[Array, "k n"],
+    h: Float[Array, "k n"],
+    rate: Float[Array, " k"],
+    guards: Safeguards,
+    n_rows: Float[AnyArray, ""],
+    age: Int[Array, ""],
+) -> Derivatives:
+    """The derivatives that `step=method` uses, `age` rounds after this loss's first."""
+    if len(g) > 1:  # an output that does not learn should not choose splits
+        g = jnp.where(rate[:, None] != 0, g, 0)
+    split_g = g
+    if method != "newton":  # the loss changes fastest at the start
+        due = (age % _PERIOD == 0) | (age & (age - 1) == 0)
+        guards = lax.cond(due, measure, lambda *_: guards, objective, scores, guards)
+    if method == "auto":
+        split_g, h = _floor_and_round_off(objective, scores, g, h, guards)
+    elif method == "gradient":  # least squares on g, in which an average row's step is two reaches
+        weight = objective.weight
+        h = ratio(jnp.abs(g).sum(axis=1), 2 * guards.reach * weight.sum())[:, None] * weight
+    scale = _row_scale(objective, split_g, h)
+    guards = guards._replace(peak_null_gain=jnp.maximum(guards.peak_null_gain, scale.null_gain))
+    trial_due = (age % (2 * _PERIOD) == 0) | (age == _PERIOD // 4)  # it is a pass over all rows
+    return Derivatives(objective, scores, 0, g, split_g, h, rate, scale, guards, n_rows, trial_due)
+
+
+def _row_scale(objective: Objective, g: Float[Array, "k n"], h: Float[Array, "k n"]) -> RowScale:
+    def over(rows: Objective, g: Array, h: Array) -> RowScale:
+        n = (rows.weight > 0).sum().astype(h.dtype)
+        average = jnp.abs(h).sum(axis=1) / n
+        scale = ratio(1.0, average)[:, None]
+        counted = h * scale > 1e-12
+        low = average * ratio(
+            counted.sum(axis=1).astype(h.dtype), ratio(1.0, h * scale * counted).sum(axis=1)
+        )
+        return RowScale(average, low, (g * scale * g).sum(axis=1) / n)
+
+    estimate = over(*objective.sampled(g, h))
+    if not objective.is_large:
+        return estimate
+    return lax.cond((estimate.null_gain > 0).all(), lambda: estimate, lambda: over(objective, g, h))
 
 
 class _Point(NamedTuple):
@@ -105,13 +168,9 @@ def _survey(point: _Point, guess: Float[Array, " k"]) -> tuple[Array, Array, Arr
     half, tolerance = size.sum(axis=1) / 2, float(np.finfo(size.dtype).eps) ** 0.6
 
     def survey_block(moved: Array) -> tuple[Array, Array, Array]:
+        stop = Stop(slope=tolerance * half, rtol=tolerance, max_trials=60)
         reach = find_crossing(
-            lambda distance: point.excess(distance, moved),
-            -half * moved,
-            guess,
-            flat=tolerance * half,
-            tolerance=tolerance,
-            max_trials=60,
+            partial(point.excess, moved=moved), -half * moved, guess, stop
         ).distance
         # Rows whose own loss falls for ever may keep the slope from halving. That is no length.
         found = reach <= FARTHEST
@@ -128,7 +187,7 @@ def _survey(point: _Point, guess: Float[Array, " k"]) -> tuple[Array, Array, Arr
     return reach.sum(axis=0), quadratic.any(axis=0), kinked.any(axis=0)
 
 
-def safe_derivatives(
+def _floor_and_round_off(
     objective: Objective,
     scores: Float[Array, "k n"],
     g: Float[Array, "k n"],
@@ -166,41 +225,3 @@ def _own_distances(point: _Point, guards: Safeguards) -> Float[Array, "k n"]:
 
     first = jnp.full_like(point.g, 8), jnp.full((), 2 ** (_OCTAVES / 2), point.g.dtype)
     return lax.fori_loop(0, _HALVINGS * guards.kinked.any(), halve, first)[0]
-
-
-def constant_curvature(
-    g: Float[Array, "k n"], weight: Float[Array, " n"], guards: Safeguards
-) -> Float[Array, "k n"]:
-    """Least squares on the gradient, scaled so that an average row's step is two reaches."""
-    return ratio(jnp.abs(g).sum(axis=1), 2 * guards.reach * weight.sum())[:, None] * weight
-
-
-class RowScale(NamedTuple):
-    """The scale of one row.
-
-    Attributes:
-        average: The mean curvature.
-        low: The harmonic mean of the curvatures that are positive.
-        chance: The mean g² over `average`, which is the gain of a split that fits only noise.
-    """
-
-    average: Float[Array, " k"]
-    low: Float[Array, " k"]
-    chance: Float[Array, " k"]
-
-
-def row_scale(objective: Objective, g: Float[Array, "k n"], h: Float[Array, "k n"]) -> RowScale:
-    def over(rows: Objective, g: Array, h: Array) -> RowScale:
-        n = (rows.weight > 0).sum().astype(h.dtype)
-        average = jnp.abs(h).sum(axis=1) / n
-        scale = ratio(1.0, average)[:, None]
-        counted = h * scale > 1e-12
-        low = average * ratio(
-            counted.sum(axis=1).astype(h.dtype), ratio(1.0, h * scale * counted).sum(axis=1)
-        )
-        return RowScale(average, low, (g * scale * g).sum(axis=1) / n)
-
-    estimate = over(*objective.sampled(g, h))
-    if objective.sample is None:
-        return estimate
-    return lax.cond((estimate.chance > 0).all(), lambda: estimate, lambda: over(objective, g, h))

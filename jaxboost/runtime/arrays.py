@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import field
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.core
@@ -14,7 +14,10 @@ from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Bool, Int
 from numba.extending import overload, register_jitable
 
-with jax.core.eval_context():
+AnyArray: TypeAlias = Array | np.ndarray
+outside_transformations = jax.core.eval_context  # what is computed there belongs to none
+
+with outside_transformations():
     _NOT_TRACING = get_opaque_trace_state()
 
 _ALIGNMENT = 64
@@ -36,6 +39,11 @@ def is_traced(tree: Any) -> bool:
 def is_transforming() -> bool:
     """Whether this call is inside `jit`, `grad` or the like, even if no argument is traced."""
     return get_opaque_trace_state() != _NOT_TRACING
+
+
+def numpy_for(tree: Any) -> Any:
+    """`jax.numpy` if any leaf is traced, and otherwise NumPy."""
+    return jnp if is_traced(tree) else np
 
 
 def real_dtype() -> np.dtype:
@@ -99,12 +107,8 @@ def bisect(
 
 def owners(start: Int[Array, " runs+1"], size: int) -> Int[Array, " size"]:
     """The run that each position of a ragged axis belongs to. Padding goes to the last."""
-    runs = (
-        jnp.searchsorted(
-            start, jnp.arange(size, dtype=start.dtype), side="right", method="scan_unrolled"
-        )
-        - 1
-    )
+    positions = jnp.arange(size, dtype=start.dtype)
+    runs = jnp.searchsorted(start, positions, side="right", method="scan_unrolled") - 1
     return jnp.minimum(runs, len(start) - 2).astype(jnp.int32)
 
 

@@ -12,7 +12,7 @@ import pickle
 import platform
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from llvmlite import binding
 
 from jaxboost.runtime import ffi, files
 from jaxboost.runtime.arrays import is_traced, is_transforming
+from jaxboost.runtime.jaxprs import equations
 from jaxboost.runtime.threads import thread_count
 
 _SOURCES = files.digest_of_sources("**/*.py")  # now, as the files may change while this runs
@@ -43,7 +44,6 @@ TUNING = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     "xla_disable_hlo_passes": "while-loop-invariant-code-motion",
 }
-is_tuned = jax.make_user_context(False)  # whether what is being traced will get them
 
 _MAPS, _LIMIT = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 _CROWDED = 0.6
@@ -103,12 +103,11 @@ class CachedJit:
                 return _load(payload, jax.tree.structure((tuple(args), {})))
         for position, value in sorted(zip(self._static, statics, strict=True)):
             args.insert(position, value)
-        with is_tuned(jax.__version_info__ < (0, 13)):
-            traced = self._jitted.trace(*args)
-            compiled = traced.lower().compile(TUNING if is_tuned.value else None)
+        traced = self._jitted.trace(*args)
+        compiled = traced.lower().compile(TUNING if jax.__version_info__ < (0, 13) else None)
         if path and not _JAX_CACHE_HITS:
             with suppress(Exception):  # as for a pytree of a local class, which cannot be pickled
-                if (tasks := _tasks_of(traced.jaxpr.jaxpr)) is not None:
+                if (tasks := _tasks_of(traced.jaxpr)) is not None:
                     executable, _, results = serialize_executable.serialize(compiled)
                     files.write_program(path, pickle.dumps((executable, results, tasks)))
         _return_freed_memory()
@@ -161,7 +160,7 @@ def _is_keepable(structure: Any) -> bool:
 def _tasks_of(jaxpr: Any) -> list[Any] | None:
     """The Numba tasks that a program calls, or None if it has other code that the key misses."""
     own, keys = _known_primitives(), set()
-    for equation in _all_equations(jaxpr, set()):
+    for equation in equations(jaxpr):
         name = equation.primitive.name
         if equation.primitive not in own and not name.startswith("only_on_"):
             return None
@@ -170,15 +169,6 @@ def _tasks_of(jaxpr: Any) -> list[Any] | None:
         if name == "ffi_call":
             keys.add(ffi.task_key(equation.params))
     return None if None in keys else list(map(ffi.describe_task, keys))
-
-
-def _all_equations(jaxpr: Any, seen: set[int]) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in core.jaxprs_in_params(equation.params):
-            if id(inner) not in seen:
-                seen.add(id(inner))
-                yield from _all_equations(inner, seen)
 
 
 def _known_primitives() -> set[Any]:
@@ -196,7 +186,11 @@ def _load(payload: bytes, arguments: Any) -> Any:
 
 
 def guard_memory_maps() -> None:
-    """Drop JAX's compiled programs if they crowd the process. They compile again when needed."""
+    """Drop JAX's compiled programs if they crowd the process. They compile again when needed.
+
+    In jax 0.10 to 0.12 a training loop takes up to a thousand memory maps, Linux allows a process
+    65,530, and XLA crashes at that limit.
+    """
     global _last_count
     if time.monotonic() - _last_count < _SECONDS_BETWEEN_COUNTS or not _LIMIT.exists():
         return

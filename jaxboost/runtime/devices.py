@@ -19,6 +19,8 @@ from jaxboost.runtime.arrays import is_traced, is_transforming
 _DLPACK_CPU = 1
 
 AXIS = "rows"
+# An array that each device holds whole, and ones with their rows on the first or second axis.
+WHOLE, ROWS, COLUMNS = PartitionSpec(), PartitionSpec(AXIS), PartitionSpec(None, AXIS)
 
 _SMALLEST_MESSAGE = 4096  # sizes are rounded up, as each new one compiles a program
 
@@ -90,17 +92,11 @@ def _without_loss(array: Any) -> Any:
 
 @dataclass(frozen=True)
 class Placement:
-    """With no field, arrays are left to JAX.
+    """With no field, arrays are left to JAX."""
 
-    Attributes:
-        device: The one device, or this process's first in the mesh.
-        mesh: The devices that share the rows, along the one automatic axis `AXIS`.
-        given: The mesh as the user made it, if the user's arrays are on it.
-    """
-
-    device: Any = None
-    mesh: Any = None
-    given: Any = field(default=None, compare=False)
+    device: jax.Device | None = None  # the one device, or this process's first in the mesh
+    mesh: Mesh | None = None  # the devices that share the rows, along the one automatic axis `AXIS`
+    given: Mesh | None = field(default=None, compare=False)  # the user's, if their arrays are on it
 
     @property
     def platform(self) -> str:
@@ -226,11 +222,6 @@ def with_auto_axes(X: Any) -> Any:
     mesh = X.sharding.mesh
     mesh = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
     return jax.device_put(X, NamedSharding(mesh, X.sharding.spec))
-
-
-def along(axis: int | None) -> PartitionSpec:
-    """The spec of an array whose rows lie along that axis, or that every device holds whole."""
-    return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS)
 
 
 def spans_processes(mesh: Any) -> bool:

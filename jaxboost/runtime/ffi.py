@@ -1,23 +1,33 @@
-"""A clear error for a kernel that is lowered for a platform it cannot run on."""
+"""Running Numba tasks on XLA's own buffers, from inside a compiled program.
 
+One handler serves every task: its first operand holds the task's key and thread count. No Python
+runs in a call, and no address is compiled in, so JAX's persistent compilation cache works.
+"""
+
+import ctypes
 import functools
 import hashlib
 import importlib
 import threading
+import warnings
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
 import jax
+import jaxlib
 import numba
 import numpy as np
+from jax.extend.backend import backends
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from llvmlite import binding, ir
 from numba import types
 from numba.np.arrayobj import populate_array
 
+from jaxboost.runtime import call_frame
 from jaxboost.runtime.arrays import read_only
+from jaxboost.runtime.call_frame import offset
 from jaxboost.runtime.numba_jit import SOURCES, callback, intrinsic
 from jaxboost.runtime.threads import run_parts, start_workers
 from jaxboost.runtime.wide import Wide
@@ -26,17 +36,18 @@ _TARGET = "jaxboost_task"
 _WORD = ir.IntType(64)
 
 
-# A hash table from a task's key to its address. One more row has that of the workers' board.
+# A hash table from a task's key to its address. One more row has that of the workers' board,
+# and the version of XLA's interface that the handler is to state.
 _SLOTS = 4096
 _TABLE, _TABLE_SYMBOL = np.zeros((_SLOTS + 1, 2), np.int64), "jaxboost_tasks"
 _TASKS: dict[int, tuple] = {}
 _COMPILING = threading.Lock()
 
-# Positions, in 8-byte words, of the fields that are read.
-_FRAME_EXTENSION, _FRAME_API, _FRAME_OPERANDS, _FRAME_RESULTS = 1, 2, 9, 14
-_BUFFER_DATA, _BUFFER_SHAPE = 3, 5
-_EXTENSION_TYPE, _EXTENSION_METADATA, _METADATA_TYPE = 1, 3, 1
-_API_VERSION, _METADATA_VERSION_SIZE, _METADATA_VERSION, _METADATA_TRAITS = 4, 1, 3, 4
+_EXTENSION, _REQUEST = offset("Frame.extension"), offset("MetadataRequest.metadata")
+_OPERANDS, _RESULTS = offset("Frame.operands.items"), offset("Frame.results.items")
+_DATA, _SHAPE = offset("Buffer.data"), offset("Buffer.shape")
+_VERSION_SIZE, _VERSION = offset("Metadata.version.size"), offset("Metadata.version.major")
+_TRAITS, _VERSION_BYTES = offset("Metadata.traits"), ctypes.sizeof(call_frame.Version)
 
 
 def only_on(platform: str, message: str) -> Callable[[Any], Any]:
@@ -51,7 +62,7 @@ def only_on(platform: str, message: str) -> Callable[[Any], Any]:
     guard = Primitive(f"only_on_{platform}")
     guard.def_impl(lambda array: array)
     guard.def_abstract_eval(lambda array: array)
-    batching.primitive_batchers[guard] = lambda arrays, axes: (guard.bind(*arrays), *axes)
+    batching.defvectorized(guard)
     mlir.register_lowering(guard, refuse)
     mlir.register_lowering(guard, lambda _, array: [array], platform=platform)
     return guard.bind
@@ -83,9 +94,7 @@ def run(task: Any, threads: Any, reads: tuple, updates: tuple = (), writes: tupl
     signature += [numba.typeof(_example(a, writable=True)) for a in results]
     n_reads, updated = len(jax.tree.leaves(reads)), jax.tree.leaves(updates)
     key = _register(task, tuple(signature), n_reads)
-    header = (
-        np.array([key, 0], np.int64).view(np.int32) + np.array([0, 0, 1, 0], np.int32) * threads
-    )
+    header = np.array([key, 0], np.int64).view(np.int32) + np.array([0, 0, 1, 0]) * threads
     shapes, structure = jax.tree.flatten(results)
     call = jax.ffi.ffi_call(
         _TARGET,
@@ -93,7 +102,9 @@ def run(task: Any, threads: Any, reads: tuple, updates: tuple = (), writes: tupl
         input_output_aliases={1 + n_reads + i: i for i in range(len(updated))},
         vmap_method="sequential",
     )
-    operands = map(jax.numpy.asarray, [_needs_cpu(header), *jax.tree.leaves(reads), *updated])
+    operands = map(
+        jax.numpy.asarray, [_needs_cpu(header.astype(np.int32)), *jax.tree.leaves(reads), *updated]
+    )
     return jax.tree.unflatten(structure, call(*operands, task=key))
 
 
@@ -116,8 +127,9 @@ def restore_task(description: tuple) -> None:
 
 
 def _register(task: Any, signature: tuple, n_reads: int) -> int:
+    if problem := why_unusable():
+        raise RuntimeError(problem)
     with _COMPILING:
-        _register_handler()
         key, _ = _compile(task, signature, n_reads)
     _TASKS[key] = task, signature, n_reads
     return key
@@ -145,8 +157,8 @@ def _unpacker(signature: tuple, n_reads: int) -> Any:
     """An intrinsic that builds a task's arguments from a call frame."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        operands = _load(builder, args[0], _FRAME_OPERANDS)
-        results = _load(builder, args[0], _FRAME_RESULTS)
+        operands = _load(builder, args[0], _OPERANDS)
+        results = _load(builder, args[0], _RESULTS)
         position = 0
 
         def build(kind: Any) -> Any:
@@ -168,10 +180,10 @@ def _unpacker(signature: tuple, n_reads: int) -> Any:
 
 def _view(context: Any, builder: Any, buffer: Any, kind: Any) -> Any:
     item = context.get_data_type(getattr(kind, "dtype", kind))
-    data = builder.inttoptr(_load(builder, buffer, _BUFFER_DATA), item.as_pointer())
+    data = builder.inttoptr(_load(builder, buffer, _DATA), item.as_pointer())
     if not isinstance(kind, types.Array):
         return context.unpack_value(builder, kind, data)
-    shape = [_load(builder, _load(builder, buffer, _BUFFER_SHAPE), i) for i in range(kind.ndim)]
+    shape = [_load(builder, _load(builder, buffer, _SHAPE), i) for i in range(kind.ndim)]
     strides = [_WORD(context.get_abi_sizeof(item))]
     for length in reversed(shape):
         strides.insert(0, builder.mul(strides[0], length))
@@ -217,20 +229,17 @@ def _words(_: Any, address: Any) -> Any:
 
 
 def _handle(frame: int) -> int:
-    fields = _words(frame)
-    extension = fields[_FRAME_EXTENSION]
-    if extension and np.int32(_words(extension)[_EXTENSION_TYPE]) == _METADATA_TYPE:
-        metadata = _words(_words(extension)[_EXTENSION_METADATA])  # XLA asks when it registers us
-        metadata[_METADATA_VERSION_SIZE] = 24
-        metadata[_METADATA_VERSION] = _words(fields[_FRAME_API])[_API_VERSION]
-        metadata[_METADATA_TRAITS] = 0
+    fields, table = _words(frame), _table()
+    if fields[_EXTENSION] and not fields[_OPERANDS]:  # XLA asks when it registers the handler
+        metadata = _words(_words(fields[_EXTENSION])[_REQUEST])
+        metadata[_VERSION_SIZE], metadata[_VERSION] = _VERSION_BYTES, table[2 * _SLOTS + 1]
+        metadata[_TRAITS] = 0
         return 0
-    header = _words(_words(_words(fields[_FRAME_OPERANDS])[0])[_BUFFER_DATA])
-    table, slot, threads = _table(), header[0] % _SLOTS, header[1] << 32 >> 32
+    header = _words(_words(_words(fields[_OPERANDS])[0])[_DATA])
+    slot, threads = header[0] % _SLOTS, header[1] << 32 >> 32
     while table[2 * slot] != header[0]:
         slot = (slot + 1) % _SLOTS
-    address = table[2 * slot + 1]
-    run_parts(table[2 * _SLOTS], address, frame, threads)
+    run_parts(table[2 * _SLOTS], table[2 * slot + 1], frame, threads)
     return 0
 
 
@@ -238,11 +247,32 @@ _handle.__qualname__ += f"_{SOURCES}"
 
 
 @functools.cache
-def _register_handler() -> Any:
-    """Returns what must stay alive for as long as XLA may call the handler."""
-    board = start_workers()
-    _TABLE[_SLOTS] = board.ctypes.data
-    binding.add_symbol(_TABLE_SYMBOL, _TABLE.ctypes.data)
-    handler = callback(_handle, types.int64(types.int64))
-    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler.ctypes), platform="cpu")
-    return handler, board
+def _register_handler() -> tuple[str | None, Any]:
+    """What went wrong, if anything; and what must stay alive while XLA may call the handler."""
+    try:
+        major, minor = call_frame.check()
+        board = start_workers()
+        _TABLE[_SLOTS] = board.ctypes.data, minor << 32 | major
+        binding.add_symbol(_TABLE_SYMBOL, _TABLE.ctypes.data)
+        handler = callback(_handle, types.int64(types.int64))
+        jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler.ctypes), platform="cpu")
+    except Exception as error:  # a new version of either library can fail in any way
+        versions = f"jaxlib {jaxlib.__version__} and Numba {numba.__version__}"
+        return f"This jaxboost cannot run its Numba kernels with {versions}: {error}", None
+    return None, (handler, board)
+
+
+def why_unusable() -> str | None:
+    """None if tasks can run here."""
+    with _COMPILING:
+        return _register_handler()[0]
+
+
+def is_usable() -> bool:
+    """Whether tasks can run here. If a CPU's cannot, it warns that portable code takes over."""
+    if "cpu" not in backends():
+        return False
+    if problem := why_unusable():
+        cure = "It uses the portable kernels, which are many times slower. Upgrade jaxboost."
+        warnings.warn(f"{problem}. {cure}", RuntimeWarning, stacklevel=1)
+    return not problem

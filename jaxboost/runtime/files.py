@@ -3,7 +3,6 @@
 import errno
 import hashlib
 import os
-import tempfile
 import uuid
 from collections.abc import Generator
 from contextlib import contextmanager, suppress
@@ -19,26 +18,25 @@ _OTHERS_CAN_WRITE = 0o022
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Generator[BinaryIO]:
-    """A new file, which takes the place of `path` once it is complete and on the disk."""
+def replacing(path: str | os.PathLike[str], mode: int = 0o666) -> Generator[BinaryIO]:
+    """A new file, which takes the place of `path` once it is complete."""
     path = Path(path).resolve()
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    draft = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         if path.exists() and not path.is_file():
             raise OSError(errno.EINVAL, "It would replace a folder, a pipe or a device")
-        with partial.open("xb") as file:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             if path.exists():
-                partial.chmod(path.stat().st_mode)
+                draft.chmod(path.stat().st_mode)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        draft.replace(path)
     except OSError as error:
-        raise OSError(
-            error.errno, f"Could not save the model: {error.strerror}", str(path)
-        ) from None
+        reason = f"Could not save the model: {error.strerror}"
+        raise OSError(error.errno, reason, str(path)) from None
     finally:
-        partial.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
 
 
 def write_bytes(path: str | os.PathLike[str], content: bytes | bytearray) -> None:
@@ -63,16 +61,9 @@ def read_sealed(path: Path) -> bytes | None:
 
 
 def write_sealed(path: Path, payload: bytes, mode: int) -> None:
-    """Readers see the whole file or none of it, however many processes write it at once."""
-    with suppress(OSError):
-        handle, draft = tempfile.mkstemp(path.suffix, "draft", path.parent)
-        try:
-            with os.fdopen(handle, "wb") as file:
-                file.write(_checksum(path, payload) + payload)
-            os.chmod(draft, mode)
-            os.replace(draft, path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+    """A file that cannot be written only costs a compile, and one that is cut short is noticed."""
+    with suppress(OSError), replacing(path, mode) as file:
+        file.write(_checksum(path, payload) + payload)
 
 
 def _checksum(path: Path, payload: bytes) -> bytes:

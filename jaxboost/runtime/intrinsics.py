@@ -9,8 +9,8 @@ from numba.np.arrayobj import populate_array
 
 from jaxboost.runtime.numba_jit import intrinsic
 
-FULL_COLUMN = 256  # cells
-# The most columns in one pass. Each needs a register, unless all are full and of single words.
+FULL_BUNDLE = 256  # cells
+# The most bundles in one pass. Each needs a register, unless all are full and of single words.
 GROUP, FULL_GROUP = 8, 16
 VECTOR = 16  # items
 # Other processors imitate `part_vector` more slowly than a plain loop runs.
@@ -157,12 +157,12 @@ def add_rows(
     width: Any,
     last: Any,
 ) -> Any:
-    """For each row and each of the `len(starts)` columns, add the row's words to its cell:
+    """For each row and each of the `len(starts)` bundles, add the row's words to its cell:
 
-        cells[starts[column] + codes[row * stride + column]] += words[row]
+        cells[starts[bundle] + codes[row * stride + bundle]] += words[row]
 
     `cells` and `words` are flat arrays of vectors of `width` int64: 1, 2, 4 or 8. More than
-    `GROUP` columns must all be full. Meanwhile it fetches the codes of the rows `ahead`
+    `GROUP` bundles must all be full. Meanwhile it fetches the codes of the rows `ahead`
     and, in the `last` pass over a block, their words.
     """
 
@@ -180,30 +180,30 @@ def add_rows(
         def load(pointer: Any, index: Any) -> Any:
             return builder.zext(builder.load(builder.gep(pointer, [index])), _I64)
 
-        def emit_loop(n_columns: int, lanes: int) -> None:
+        def emit_loop(n_bundles: int, lanes: int) -> None:
             cell = (ir.VectorType(_I64, lanes) if lanes > 1 else _I64).as_pointer()
             first, values = builder.bitcast(cells.data, cell), builder.bitcast(words.data, cell)
-            bases = [builder.gep(first, [load(starts.data, _I64(c))]) for c in range(n_columns)]
-            if n_columns > GROUP:
-                bases = [builder.gep(bases[0], [_I64(c * FULL_COLUMN)]) for c in range(n_columns)]
+            bases = [builder.gep(first, [load(starts.data, _I64(c))]) for c in range(n_bundles)]
+            if n_bundles > GROUP:
+                bases = [builder.gep(bases[0], [_I64(c * FULL_BUNDLE)]) for c in range(n_bundles)]
             with cgutils.for_range(builder, rows.nitems) as loop:
                 later = load(ahead.data, loop.index)
-                end = builder.add(builder.mul(later, stride), _I64(n_columns - 1))
+                end = builder.add(builder.mul(later, stride), _I64(n_bundles - 1))
                 _prefetch(builder, builder.gep(codes.data, [end]))
                 _prefetch(builder, builder.gep(other, [builder.mul(later, other_stride)]))
                 row = load(rows.data, loop.index)
                 value = builder.load(builder.gep(values, [row]), align=8)
                 row_codes = builder.gep(codes.data, [builder.mul(row, stride)])
-                for column, base in enumerate(bases):
-                    target = builder.gep(base, [load(row_codes, _I64(column))])
+                for bundle, base in enumerate(bases):
+                    target = builder.gep(base, [load(row_codes, _I64(bundle))])
                     total = builder.add(builder.load(target, align=8), value)
                     builder.store(total, target, align=8)
 
         for lanes in (1, 2, 4, 8):
             with builder.if_then(builder.icmp_signed("==", width, _I64(lanes))):
-                for n_columns in range(1, (GROUP if lanes > 1 else FULL_GROUP) + 1):
-                    with builder.if_then(builder.icmp_signed("==", starts.nitems, _I64(n_columns))):
-                        emit_loop(n_columns, lanes)
+                for n_bundles in range(1, (GROUP if lanes > 1 else FULL_GROUP) + 1):
+                    with builder.if_then(builder.icmp_signed("==", starts.nitems, _I64(n_bundles))):
+                        emit_loop(n_bundles, lanes)
 
     arguments = cells, starts, codes, types.int64, rows, ahead, words, types.int64, types.boolean
     return types.void(*arguments), emit

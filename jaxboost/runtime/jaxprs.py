@@ -9,23 +9,27 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.core
 import numpy as np
-from jax.extend.core import Literal
+from jax.experimental import checkify
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from jax.tree_util import register_dataclass
+from jaxtyping import PyTree
 
-from jaxboost.runtime.arrays import static
+from jaxboost.runtime.arrays import AnyArray, static
 
 _JAX = str(Path(jax.__file__).parent / "_src")
 _WRAPPERS = "custom_derivatives.py", "solves.py"  # the rules in these files call the user's
 _REMEMBERED = 256
 _DERIVED: dict[tuple, "Program | None"] = {}
 
-Visit = Callable[[Any, list[Any], Any], Any]
+Visit = Callable[[JaxprEqn, list[Any], Any], Any]
+Variables = set[Var]
 
 
 @dataclass(frozen=True)
@@ -33,9 +37,14 @@ class Program:
     """It is `keepable` on disk if it holds no array, and its digest means the same everywhere."""
 
     digest: bytes
-    jaxpr: Any = field(compare=False, repr=False)
-    results: Any = field(compare=False, repr=False)
+    jaxpr: ClosedJaxpr = field(compare=False, repr=False)
+    results: PyTree[jax.ShapeDtypeStruct] = field(compare=False, repr=False)
     keepable: bool = field(default=False, compare=False)
+
+    def input_shapes(self) -> list[list[jax.ShapeDtypeStruct]]:
+        """Those of the constants, and those of the arguments' leaves."""
+        inputs: Any = self.jaxpr.constvars, self.jaxpr.invars
+        return [[jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in own] for own in inputs]
 
 
 @register_dataclass
@@ -43,23 +52,45 @@ class Program:
 class Traced:
     """Callable with arguments of the shapes that it was traced on."""
 
-    constants: list[Any]
+    constants: list[AnyArray]
     program: Program = static()
 
     def __call__(self, *args: Any) -> Any:
-        results = jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *jax.tree.leaves(args))
+        jaxpr: Any = self.program.jaxpr  # in jax 0.10 it has a class of its own, but works alike
+        results = jax.core.eval_jaxpr(jaxpr, self.constants, *jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(self.program.results), results)
+
+    def largest_array(self) -> tuple[int, ...]:
+        """The shape of the largest array that any step makes."""
+        made = (v.aval for equation in equations(self.program.jaxpr) for v in equation.outvars)
+        return max((getattr(aval, "shape", ()) for aval in made), key=math.prod, default=())
+
+    def depends_on_first_argument(self) -> bool:
+        jaxpr = self.program.jaxpr
+        reached = {id(jaxpr.invars[0])}
+        for equation in jaxpr.eqns:
+            if any(id(variable) in reached for variable in equation.invars):
+                reached.update(map(id, equation.outvars))
+        return any(id(variable) in reached for variable in jaxpr.outvars)
+
+    def uses_indices(self) -> bool:
+        names = {equation.primitive.name for equation in equations(self.program.jaxpr)}
+        return bool(names & {"gather", "dynamic_slice"})
+
+    def check_indices(self, *args: Any) -> tuple[Any, Any]:
+        """An error, whose `get()` is None unless an index was out of range; and the result."""
+        return checkify.checkify(self, errors=checkify.index_checks)(*args)
 
 
 def trace(fn: Callable[..., Any], *args: Any) -> Traced:
     """`args` are pytrees of arrays or of their shapes."""
     # A new lambda misses JAX's cache.
-    closed, results = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
-    text = f"{closed.jaxpr}{jax.tree.structure((args, results))}"
-    program = Program(hashlib.sha256(text.encode()).digest(), closed.jaxpr, results)
-    keepable = " at 0x" not in text and not any(map(_hides_code, _equations(closed.jaxpr)))
-    program = replace(program, keepable=keepable)
-    return Traced(list(closed.consts), _with_values(program, list(_values(closed.jaxpr))))
+    jaxpr, results = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
+    text, constants = f"{jaxpr}{jax.tree.structure((args, results))}", list(jaxpr.consts)
+    jaxpr = jaxpr.replace(consts=[None] * len(constants))  # so that a key keeps no array alive
+    keepable = " at 0x" not in text and not any(map(_hides_code, equations(jaxpr)))
+    program = Program(hashlib.sha256(text.encode()).digest(), jaxpr, results, keepable)
+    return Traced(constants, _with_values(program, list(_values(jaxpr))))
 
 
 def with_key_of(derive: Callable[..., Traced | None], fn: Traced, *args: Any) -> Traced | None:
@@ -83,7 +114,7 @@ def _combined(fn: Traced, other: Traced | None) -> Program | None:
     if other is None:
         return None
     keepable = fn.program.keepable and other.program.keepable
-    both = Program(fn.program.digest + other.program.digest, None, fn.program.results, keepable)
+    both = replace(fn.program, digest=fn.program.digest + other.program.digest, keepable=keepable)
     return _with_values(both, [c for c in other.constants if not isinstance(c, jax.core.Tracer)])
 
 
@@ -97,7 +128,7 @@ def _with_values(program: Program, values: list[Any]) -> Program:
 def _custom_rules(jaxpr: Any) -> list[str | None]:
     """Where in JAX each custom derivative rule is written, or None if it may be the user's."""
     rules = []
-    for equation in _equations(jaxpr):
+    for equation in equations(jaxpr):
         name = equation.primitive.name
         if ("custom" in name and name != "custom_vmap_call") or _hides_code(equation):
             rule = equation.params.get("jvp_jaxpr_fun")
@@ -114,11 +145,15 @@ def _hides_code(equation: Any) -> bool:
     return not type(equation.params["_prim"]).__module__.startswith("jax._src.numpy")
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
+def equations(jaxpr: ClosedJaxpr, seen: set[int] | None = None) -> Iterator[JaxprEqn]:
+    """Those of inner jaxprs too, each of which is visited once."""
+    seen = set() if seen is None else seen
     for equation in jaxpr.eqns:
         yield equation
         for inner in _inner_jaxprs(equation):
-            yield from _equations(inner)
+            if id(inner) not in seen:
+                seen.add(id(inner))
+                yield from equations(inner, seen)
 
 
 def _to_bytes(value: Any) -> bytes:
@@ -126,13 +161,9 @@ def _to_bytes(value: Any) -> bytes:
     return np.asarray(jax.random.key_data(value) if is_key else value).tobytes()
 
 
-def _inner_jaxprs(equation: Any) -> list[Any]:
-    values = [
-        v
-        for value in equation.params.values()
-        for v in (value if isinstance(value, tuple) else [value])
-    ]
-    return [value for value in values if hasattr(value, "eqns")]
+def _inner_jaxprs(equation: JaxprEqn) -> list[Any]:
+    values = (value if isinstance(value, tuple) else [value] for value in equation.params.values())
+    return [value for value in chain(*values) if hasattr(value, "eqns")]
 
 
 def _values(jaxpr: Any) -> Iterator[Any]:
@@ -143,35 +174,12 @@ def _values(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         for inner in _inner_jaxprs(equation):
             yield from getattr(inner, "consts", ())
-            yield from _values(getattr(inner, "jaxpr", inner))
+            yield from _values(inner)
 
 
-def uses_primitive(jaxpr: Any, names: set[str]) -> bool:
-    return any(equation.primitive.name in names for equation in _equations(jaxpr))
-
-
-def largest_array(jaxpr: Any) -> tuple[int, ...]:
-    """The shape of the largest array that any step makes."""
-    shapes: list[tuple[int, ...]] = [()]
-    for equation in jaxpr.eqns:
-        shapes += [getattr(variable.aval, "shape", ()) for variable in equation.outvars]
-        shapes += map(largest_array, _inner_jaxprs(equation))
-    return max(shapes, key=math.prod)
-
-
-def depends_on_first_argument(traced: Traced) -> bool:
-    jaxpr = traced.program.jaxpr
-    reached = {id(jaxpr.invars[0])}
-    for equation in jaxpr.eqns:
-        if any(id(variable) in reached for variable in equation.invars):
-            reached.update(map(id, equation.outvars))
-    return any(id(variable) in reached for variable in jaxpr.outvars)
-
-
-def interpret(closed: Any, arguments: Any, visit: Visit = lambda *seen: seen[-1]) -> list[Any]:
+def interpret(jaxpr: Any, arguments: Any, visit: Visit = lambda *seen: seen[-1]) -> list[Any]:
     """Jitted calls are opened up. `visit(equation, inputs, result)` gives the result to use."""
-    jaxpr = closed.jaxpr
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments], strict=True))
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxpr.consts, *arguments], strict=True))
 
     def read(variables: Any) -> list[Any]:
         return [v.val if isinstance(v, Literal) else known[v] for v in variables]

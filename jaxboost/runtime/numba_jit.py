@@ -1,6 +1,5 @@
 """Compiling with Numba, and keeping the result on disk."""
 
-import gc
 import hashlib
 import pickle
 from collections.abc import Callable
@@ -32,6 +31,12 @@ SOURCES = digest_of_sources(*_COMPILED)[:12]
 
 
 class _Cache(caching.FunctionCache):
+    """Names each file after all that it depends on.
+
+    Numba 0.68 numbers them through an index that it rewrites without a lock, so two processes can
+    take the same number, and a later one then runs the wrong machine code.
+    """
+
     def _path(self, signature: Any, codegen: Any) -> Path:
         stamp = self._impl.locator.get_source_stamp()
         compiler = numba.__version__, vars(numba.config)["BOUNDSCHECK"]
@@ -61,6 +66,12 @@ def keep_on_disk(compiled: Any, fn: Any) -> Any:
 
 
 class _Library(codegen.JITCodeLibrary):
+    """For a function that only other compiled functions call, each of which links in its LLVM code.
+
+    Numba 0.68 would also optimise a copy that never runs, and make machine code of it. Without that
+    the first fit after installing takes 17 seconds, not 25.
+    """
+
     def _optimize_final_module(self) -> None:
         pass
 
@@ -75,18 +86,10 @@ class _Library(codegen.JITCodeLibrary):
         self._final_module = whole
 
 
-class ForLinking(compiler.Compiler):
-    """A `pipeline_class` for `numba.njit`."""
-
+class _ForLinking(compiler.Compiler):
     def compile_extra(self, func: Any) -> Any:
         self.state.library = _Library(self.state.targetctx.codegen(), func.__qualname__)
-        collecting = gc.isenabled()
-        gc.disable()  # Numba's many objects set off collections, and each walks all of JAX's
-        try:
-            return super().compile_extra(func)
-        finally:
-            if collecting:
-                gc.enable()
+        return super().compile_extra(func)
 
 
 _FOR_KERNELS: dict[str, Any] = {
@@ -94,7 +97,7 @@ _FOR_KERNELS: dict[str, Any] = {
     "error_model": "numpy",
     "no_cpython_wrapper": True,
     "no_cfunc_wrapper": True,
-    "pipeline_class": ForLinking,
+    "pipeline_class": _ForLinking,
 }
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, Shaped, UInt32
 
-from jaxboost.runtime.ffi import empty, run
+from jaxboost.runtime.ffi import empty, is_usable, run
 from jaxboost.runtime.intrinsics import VECTOR, count_below, opaque
 from jaxboost.runtime.numba_jit import U, inline, kernel
 from jaxboost.runtime.threads import share, thread_count
@@ -65,7 +65,7 @@ def _order(*words: UInt32[Array, "lists n"]) -> Int[Array, "lists n"]:
         order = radix_order(keys + [(word.ravel(), 32) for word in words])
         return order.reshape(shape) - n * which.astype(np.int32)
 
-    if lists * n < FEW_ROWS:
+    if lists * n < FEW_ROWS or not is_usable():
         return portable()
     return lax.platform_dependent(cpu=on_cpu, default=portable)
 
@@ -93,13 +93,13 @@ def radix_order(keys: list[tuple[UInt32[Array, " n"], int]]) -> Int[Array, " n"]
     """The stable order by keys and their numbers of bits, the most significant key first."""
     n = len(keys[0][0])
     threads = threads_for_sorting(n)
-    room, counts = empty((n,), "int64"), empty((threads, _DIGITS), np.int32)
+    moved, counts = empty((n,), "int64"), empty((threads, _DIGITS), np.int32)
     items = Wide(np.zeros((0, 2), np.uint32), "int64")  # a row in the low half, its key in the high
     for key, bits in reversed(keys):
-        (items,) = run(_attach, threads, (key, items), writes=(room,))
+        (items,) = run(_attach, threads, (key, items), writes=(moved,))
         for shift in np.arange(32, 32 + bits, _DIGIT_BITS, dtype=np.int32):
             (found,) = run(_count, threads, (items, shift), writes=(counts,))
-            items, _ = run(_scatter, threads, (items, shift, found), writes=(room, counts))
+            items, _ = run(_scatter, threads, (items, shift, found), writes=(moved, counts))
     return items.words[:, 0].astype(np.int32)
 
 
@@ -153,8 +153,8 @@ def _scatter(
 def order_by_counting(keys: UInt32[Array, "lists n"]) -> Int[Array, "lists n"]:
     """The stable order of each short list."""
     threads = threads_for_sorting(keys.size)
-    room = (threads, 2 * SHORT_LIST)  # the spare half keeps threads apart
-    writes = empty(keys.shape, np.int32), empty(room, np.uint32), empty(room, np.int32)
+    shape = (threads, 2 * SHORT_LIST)  # the spare half keeps threads apart
+    writes = empty(keys.shape, np.int32), empty(shape, np.uint32), empty(shape, np.int32)
     return run(_count_places, threads, (keys,), writes=writes)[0]
 
 
@@ -176,13 +176,13 @@ def _count_places(thread: int, threads: int, keys: Any, order: Any, lists: Any, 
 
 
 @inline
-def sort_by(items: Any, keys: Any, room: Any, more_room: Any) -> None:
+def sort_by(items: Any, keys: Any, buffer: Any, other: Any) -> None:
     """Sort ascending 16-bit `items` by float64 `keys`, to 36 bits of mantissa, and stably.
 
-    Both rooms are int64, and `VECTOR` longer than `items`.
+    The last two are int64 buffers, and `VECTOR` longer than `items`.
     """
     n, bits = len(items), keys.view(np.int64)
-    source, target = room.view(np.uint64), more_room.view(np.uint64)
+    source, target = buffer.view(np.uint64), other.view(np.uint64)
     for i in range(n):  # unsigned words that sort as the keys do, with the item in the low bits
         keys[U(i)] += 0.0  # -0.0 becomes 0.0
         word = bits[U(i)] ^ (bits[U(i)] >> 63 | -(2**63))

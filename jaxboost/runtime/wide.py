@@ -9,10 +9,10 @@ from jax import lax
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Float, UInt32
 
-from jaxboost.runtime.arrays import static
+from jaxboost.runtime.arrays import AnyArray, static
 
 _SIGN = np.uint32(1 << 31)
-_INFINITY = np.uint32(0x7FF00000)
+_HIGH_INFINITY = np.uint32(0x7FF00000)
 _UNDER_ZERO = np.uint32(0x7FEFFFFF)  # the high key of the negative normal number nearest to zero
 _BIAS_GAP = 1023 - 127
 
@@ -22,7 +22,7 @@ _BIAS_GAP = 1023 - 127
 class Wide:
     """A float64 or int64 array held as its bits: `words[..., 0]` low and `words[..., 1]` high."""
 
-    words: Any
+    words: UInt32[AnyArray, "... 2"]
     dtype: str = static(default="float64")
 
     @classmethod
@@ -34,6 +34,9 @@ class Wide:
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.array(np.ascontiguousarray(self.words).view(self.dtype)[..., 0], dtype, copy=copy)
+
+
+INFINITY = Wide.of(np.array([np.inf]))
 
 
 class Key(NamedTuple):
@@ -52,14 +55,14 @@ def widen(values: Wide | Float[Array, "..."]) -> Wide:
         return Wide(bits)
     exponent = (bits >> 23) & 0xFF
     size = ((bits & ~_SIGN) >> 3) + np.uint32(_BIAS_GAP << 20)
-    size = jnp.where(exponent == 0xFF, size | _INFINITY, size)
+    size = jnp.where(exponent == 0xFF, size | _HIGH_INFINITY, size)
     words = jnp.stack([bits << 29, (bits & _SIGN) | size], axis=-1)
     return Wide(jnp.where(exponent[..., None] == 0, 0, words))
 
 
 def is_nan(values: Wide) -> Bool[Array, "..."]:
     size = values.words[..., 1] & ~_SIGN
-    return (size > _INFINITY) | ((size == _INFINITY) & (values.words[..., 0] != 0))
+    return (size > _HIGH_INFINITY) | ((size == _HIGH_INFINITY) & (values.words[..., 0] != 0))
 
 
 def truncate(values: Wide) -> Float[Array, "..."]:

@@ -1,6 +1,7 @@
 """`tree_method="approx"`: curvature-weighted quantiles, proposed anew for each tree."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,25 +10,26 @@ from jaxtyping import Array, Float, Int
 
 from jaxboost.data.bins import Bins
 from jaxboost.runtime.arrays import bisect, owners
+from jaxboost.runtime.devices import ROWS
 from jaxboost.tree.protocol import Kernels
 
 APPROX_FINE_BINS = 16_384  # each tree's quantiles are drawn from this many fixed ones
 
 
-def coarse_width(fine: Bins, max_bin: int) -> int:
-    return min(fine.widest, max(max_bin, 32 * fine.level_words))
-
-
-def propose_bins(fine: Bins, h: Float[Array, " n"], max_bin: int, kernels: Kernels) -> Bins:
+def propose_bins(kernels: Kernels, fine: Bins, h: Float[Array, " n"], max_bin: int) -> Bins:
     """Merge each numeric feature's bins into at most `max_bin` of about equal curvature."""
+    widest, rows = min(fine.widest, max(max_bin, 32 * fine.level_words)), fine.partition_spec()
+    merge = partial(_merged_bins, max_bin=max_bin, widest=widest)
+    return kernels.on_shards(merge, (rows, ROWS), replace(rows, widest=widest))(fine, h)
+
+
+def _merged_bins(kernels: Kernels, fine: Bins, h: Array, max_bin: int, widest: int) -> Bins:
     layout, first = fine.layout, fine.layout.start[:-1]
     feature = owners(layout.start, fine.n_bins)
     mass = _weigh_bins(fine, feature, h, kernels)
-    merged = _merge(
-        fine, feature, mass / mass.sum(where=jnp.arange(len(mass)) < layout.start[1]), max_bin
-    )
+    total = mass.sum(where=jnp.arange(len(mass)) < layout.start[1])
+    merged = _merge(fine, feature, mass / total, max_bin)
 
-    widest = coarse_width(fine, max_bin)
     coarse = jnp.arange(min(fine.n_bins, widest * fine.n_features), dtype=jnp.int32)
     last = bisect(lambda i: merged[i] <= coarse, 0 * coarse, layout.start[-1] + 0 * coarse) - 1
     start = jnp.append(merged[first], merged[-1] + 1)
@@ -58,10 +60,8 @@ def _weigh_bins(
     if bins.sparse:
         rows = owners(cells.row_start, len(cells.entries))
         stored = jnp.where(jnp.arange(len(rows)) < cells.row_start[-1], h[rows], 0)
-        mass, total = (
-            weigh(cells.entries, stored, bins.n_bins),
-            weigh(0 * cells.row_start[1:], h, 1),
-        )
+        mass = weigh(cells.entries, stored, bins.n_bins)
+        total = weigh(0 * cells.row_start[1:], h, 1)
         # Not `segment_sum`, whose rounding on GPUs could give each shard other bins.
         absent = total - weigh(feature, mass, len(first)) / kernels.count_shards()
         return mass.at[first + bins.layout.absent].add(absent)

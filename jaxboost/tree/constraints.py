@@ -9,15 +9,15 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxboost.data.schema import Schema
-from jaxboost.runtime.arrays import clip
+from jaxboost.runtime.arrays import AnyArray, clip
 from jaxboost.tree.structure import child_places
 
 
 class Constraints(NamedTuple):
     """Either array has no rows if it constrains nothing."""
 
-    monotone: Int[Array | np.ndarray, "features outputs"]
-    interactions: Bool[Array | np.ndarray, "lists features"]
+    monotone: Int[AnyArray, "features outputs"]
+    interactions: Bool[AnyArray, "lists features"]
 
 
 def read_constraints(
@@ -93,10 +93,10 @@ def monotone_bounds(
     children = child_places(left, len(left))
 
     def pass_down(loop: tuple[Array, Array]) -> tuple[Array, Array]:
-        bounds, level = loop
+        bounds, frontier = loop
         inherited = child_bounds(bounds, means[children], direction)
         bounds = bounds.at[children].set(inherited, mode="drop")
-        return bounds, jnp.zeros_like(level).at[children].set(level[:, None], mode="drop")
+        return bounds, jnp.zeros_like(frontier).at[children].set(frontier[:, None], mode="drop")
 
     free = jnp.stack([jnp.full_like(means, -jnp.inf), jnp.full_like(means, jnp.inf)], axis=1)
     root = jnp.arange(len(left)) == 0

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Int, UInt32
+from jaxtyping import Bool, Float, Int, Int32, UInt32
 
+from jaxboost.runtime.arrays import AnyArray
 from jaxboost.runtime.wide import Wide
 
 
@@ -15,44 +16,27 @@ class Nodes(NamedTuple):
 
     A row goes right if its value is above the threshold. In a categorical split, the levels in the
     node's set go one way, and missing values and all other levels go the other.
-
-    Attributes:
-        left: `(nodes,)` int32 left child, counted from the tree's root and after its parent. The
-            right child follows it. Zero marks a leaf.
-        feature: `(nodes,)` int32, zero in a leaf.
-        threshold: `(nodes,)` float64.
-        missing_left: `(nodes,)` bool.
-        level_set: `(nodes,)` int32 row of `Forest.level_sets`, or -1 unless categorical.
-        value: `(nodes, width)`, the learning rate included. Zero except in leaves.
-        gain: `(nodes,)`, zero in a leaf.
-        cover: `(nodes,)` curvature of the node's training rows, summed over outputs.
     """
 
-    left: Any
-    feature: Any
-    threshold: Any
-    missing_left: Any
-    level_set: Any
-    value: Any
-    gain: Any
-    cover: Any
+    # The left child, counted from the tree's root and after its parent. The right child follows it.
+    left: Int32[AnyArray, " nodes"]  # zero in a leaf, as are `feature` and `gain`
+    feature: Int32[AnyArray, " nodes"]
+    threshold: Wide
+    missing_left: Bool[AnyArray, " nodes"]
+    level_set: Int32[AnyArray, " nodes"]  # its row of `Forest.level_sets`, or -1
+    value: Float[AnyArray, "nodes width"]  # the learning rate included; zero except in leaves
+    gain: Float[AnyArray, " nodes"]
+    cover: Float[AnyArray, " nodes"]  # the Hessian of its training rows, summed over outputs
 
 
 class Forest(NamedTuple):
-    """Trees whose values add up to the raw score.
-
-    Attributes:
-        root: `(trees,)` int32 position of each tree's first node, ascending.
-        size: `(trees,)` int32 number of nodes in use. Padding may follow them.
-        output: `(trees,)` int32, the first of the `width` outputs that the tree adds to.
-        level_sets: `(sets, words)` uint32. Level `i` is bit `i % 32` of word `i // 32`.
-    """
+    """Trees whose values add up to the raw score."""
 
     nodes: Nodes
-    root: Any
-    size: Any
-    output: Any
-    level_sets: Any
+    root: Int32[AnyArray, " trees"]  # the position of each tree's first node, ascending
+    size: Int32[AnyArray, " trees"]  # the number of nodes in use. Padding may follow them.
+    output: Int32[AnyArray, " trees"]  # the first of the `width` outputs that the tree adds to
+    level_sets: UInt32[AnyArray, "sets words"]  # level `i` is bit `i % 32` of word `i // 32`
 
 
 def unstack(stacked: Forest) -> Forest:

@@ -1,4 +1,7 @@
-"""The formulas that judge a split. They take JAX arrays, and scalars inside Numba."""
+"""The formulas of a split's gain and a leaf's value. They take JAX arrays, and scalars in Numba.
+
+`g` and `h` are the sums of the gradient and the Hessian over a node's rows, for one output.
+"""
 
 import math
 from typing import Any
@@ -15,6 +18,15 @@ JITTER_SIZE = 1024
 
 
 @shared
+def criterion(g: Any, h: Any, l2: Any) -> Any:
+    """A node's score, G²/(H+λ). A split's gain is its children's scores less its own.
+
+    This is the only place where any back end judges a split.
+    """
+    return g * ratio(g, h + l2)  # g * g could overflow in float32
+
+
+@shared
 def leaf_value(g: Any, h: Any, l1: Any, l2: Any, low: Any, high: Any) -> Any:
     """The step within bounds that minimises the penalised quadratic model of the loss."""
     return clip(ratio(clip(g, -l1, l1) - g, h + l2), low, high)
@@ -22,15 +34,13 @@ def leaf_value(g: Any, h: Any, l1: Any, l2: Any, low: Any, high: Any) -> Any:
 
 @shared
 def leaf_score(g: Any, h: Any, l1: Any, l2: Any, low: Any, high: Any) -> Any:
-    """Twice the fall in that model: G²/(H+λ) where nothing else binds."""
+    """`criterion`, under an L1 penalty and bounds. With neither, the two are the same.
+
+    It scores the gradient whose free step is the leaf's value, and corrects for a bound that binds.
+    """
     value = leaf_value(g, h, l1, l2, low, high)
-    return -(2 * (g * value + l1 * abs(value)) + (h + l2) * value * value)
-
-
-@shared
-def free_score(g: Any, h: Any, l2: Any) -> Any:
-    """What `leaf_score` comes to with no L1 penalty and no bounds, in a third of the time."""
-    return ratio(g * g, h + l2)
+    free_g = -value * (h + l2)
+    return criterion(free_g, h, l2) - 2 * (value * (g - free_g) + l1 * abs(value))
 
 
 @shared

@@ -1,19 +1,27 @@
 """The grower: which nodes split, in what order and under which constraints."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxboost.config import Params
 from jaxboost.data.bins import Bins
+from jaxboost.objective.implicit import undifferentiated
+from jaxboost.objective.safeguards import Derivatives
+from jaxboost.runtime.arrays import AnyArray, ratio
+from jaxboost.runtime.devices import COLUMNS, ROWS, WHOLE
+from jaxboost.runtime.wide import Wide
+from jaxboost.tree.approx import propose_bins
 from jaxboost.tree.constraints import child_bounds
 from jaxboost.tree.gain import leaf_value
 from jaxboost.tree.protocol import Kernels, Sizes, SplitParams, Splits, Window
-from jaxboost.tree.sampling import sample_features
+from jaxboost.tree.sampling import RowSample, sample_features
 from jaxboost.tree.structure import (
+    Tree,
     TreeStructure,
     ancestors,
     child_places,
@@ -22,19 +30,20 @@ from jaxboost.tree.structure import (
     place_cuts,
     sum_above,
     sum_below,
+    to_forest,
     tree_sizes,
     widest_bounds,
 )
 
 
-class Task(NamedTuple):
+class _Task(NamedTuple):
     """One tree's inputs. Rows that are not `sampled` have zero derivatives."""
 
     bins: Bins
     g: Float[Array, "k n"]
     h: Float[Array, "k n"]
-    sampled: Bool[Array, " n"]
-    rules: SplitParams
+    sampled: Bool[AnyArray, " n"]
+    split_params: SplitParams
     interactions: Bool[Array, "lists features"]
     params: Params
     key: Array
@@ -43,86 +52,102 @@ class Task(NamedTuple):
 class _Growth(NamedTuple):
     """Nodes are numbered as they are made. Those from `searched` on have no split yet."""
 
-    shape: TreeStructure
+    tree: TreeStructure
     searched: Int[Array, ""]
     lists: Bool[Array, "nodes lists"]  # the interaction lists that hold the node's whole path
     above: Int[Array, " nodes"]  # the parent's feature
-    work: Any
+    work: PyTree  # the kernels' own
 
 
-def grow(kernels: Kernels, task: Task) -> tuple[TreeStructure, Int[Array, " n"]]:
+def grow(
+    kernels: Kernels,
+    bins: Bins,
+    derivatives: Derivatives,
+    sample: RowSample,
+    split_params: SplitParams,
+    interactions: Bool[AnyArray, "lists features"],
+    params: Params,
+    key: Array,
+) -> Tree:
+    """Choose a tree's splits. To a transformation of the fit they are constants."""
+    if params.tree_method == "approx":
+        mass = ratio(jnp.abs(derivatives.h), split_params.mean_hessian[:, None]).sum(axis=0)
+        bins = propose_bins(kernels, bins, lax.stop_gradient(mass), params.max_bin)
+    g, h = sample.weigh(derivatives.split_g), sample.weigh(derivatives.h)
+    task = _Task(bins, g, h, sample.chosen, split_params, jnp.asarray(interactions), params, key)
+    # On a mesh every shard grows the same tree, from histograms of all the rows.
+    rows = _Task._make([bins.partition_spec(), COLUMNS, COLUMNS, ROWS, *[WHOLE] * 4])
+    tree, leaf = undifferentiated(kernels.on_shards(_grow, (rows,), (WHOLE, ROWS)), task)
+    forest = to_forest(tree, bins.layout, jnp.asarray(derivatives.output))
+    return Tree(forest, leaf, tree.bounds, tree.direction)
+
+
+def _grow(kernels: Kernels, task: _Task) -> tuple[TreeStructure, Int[Array, " n"]]:
     """The tree's structure and each row's leaf."""
     bins, params = task.bins, task.params
     sizes = tree_sizes(params, bins, len(task.g), kernels.count_shards())
     max_depth = params.max_depth or sizes.nodes
-    tree_key, level_key, node_key = jax.random.split(task.key, 3)
+    tree_key, depth_key, node_key = jax.random.split(task.key, 3)
     features = sample_features(tree_key, params.colsample_bytree, jnp.ones(bins.n_features, bool))
 
     def unfinished(growth: _Growth) -> Array:
-        shape = growth.shape
-        shallow = leaf_wise(params) or shape.depth[growth.searched] < max_depth
-        return (growth.searched < shape.size) & (shape.size < sizes.nodes) & shallow
+        tree = growth.tree
+        shallow = leaf_wise(params) or tree.depth[growth.searched] < max_depth
+        return (growth.searched < tree.size) & (tree.size < sizes.nodes) & shallow
 
     def advance(growth: _Growth) -> _Growth:
-        shape, first = growth.shape, growth.searched
+        tree, first = growth.tree, growth.searched
         node = first + jnp.arange(sizes.width, dtype=jnp.int32)
         window = Window(
             first=first,
-            size=jnp.sum((node < shape.size) & (shape.depth[node] < max_depth), dtype=jnp.int32),
-            final=shape.depth[node] + 1 >= max_depth,
-            bounds=shape.bounds[node],
-            allowed=_allowed(task, growth, node, features, level_key, node_key),
+            size=jnp.sum((node < tree.size) & (tree.depth[node] < max_depth), dtype=jnp.int32),
+            final=tree.depth[node] + 1 >= max_depth,
+            bounds=tree.bounds[node],
+            allowed=_allowed(task, growth, node, features, depth_key, node_key),
         )
-        work, found = kernels.search(bins, growth.work, window, task.rules)
-        table = jax.tree.map(
-            lambda old, new: lax.dynamic_update_slice_in_dim(old, new, first, 0),
-            shape.splits,
-            found,
-        )
+        # Sum g and h by bin (kernels/xla/histograms.py), and try every cut (kernels/xla/split.py).
+        work, histograms = kernels.histograms(bins, growth.work, window)
+        work, found = kernels.best_splits(bins, work, histograms, window, task.split_params)
+        write = partial(lax.dynamic_update_slice_in_dim, start_index=first, axis=0)
+        tree = tree._replace(splits=jax.tree.map(write, tree.splits, found))
+
+        # The growth policy: all these nodes may split now, or only the best leaf of the tree.
         if leaf_wise(params):
-            node = lax.argmax(jnp.where(shape.left > 0, 0, table.gain), 0, jnp.int32)[None]
-            found = Splits(*(part[node] for part in table))
-        left = _children(task, shape, node, found, sizes)
-        work = kernels.route(bins, work, node, left * (shape.depth[node] + 1 < max_depth), found)
-        growth = growth._replace(
-            shape=shape._replace(splits=table),
-            searched=jnp.minimum(first + sizes.width, shape.size),
-            work=work,
-        )
+            node = lax.argmax(jnp.where(tree.left > 0, 0, tree.splits.gain), 0, jnp.int32)[None]
+            found = Splits(*(part[node] for part in tree.splits))
+        left = _children(task, tree, node, found, sizes)
+        work = kernels.partition(bins, work, node, left * (tree.depth[node] + 1 < max_depth), found)
+        searched = jnp.minimum(first + sizes.width, tree.size)
+        growth = growth._replace(tree=tree, searched=searched, work=work)
         return _split(task, growth, node, left, found)
 
     growth = lax.while_loop(unfinished, advance, _root(kernels, task, sizes))
-    shape = jax.tree.map(lambda a: a[: sizes.nodes] if a.ndim else a, growth.shape)
-    shape = place_cuts(shape, bins.layout, exact=params.tree_method == "exact")
-    leaf = kernels.find_leaves(bins, growth.work, shape.left, shape.splits)
-    return prune(shape, leaf, params) if params.tree_method == "exact" else (shape, leaf)
+    tree = jax.tree.map(lambda a: a[: sizes.nodes] if a.ndim else a, growth.tree)
+    tree = place_cuts(tree, bins.layout, exact=params.tree_method == "exact")
+    leaf = kernels.find_leaves(bins, growth.work, tree.left, tree.splits)
+    return _prune(tree, leaf, params) if params.tree_method == "exact" else (tree, leaf)
 
 
-def _root(kernels: Kernels, task: Task, sizes: Sizes) -> _Growth:
-    room, k, real = sizes.nodes + sizes.width, len(task.g), task.g.dtype  # a window may overhang
-    index = jnp.zeros(room, jnp.int32)
-    splits = Splits(
-        gain=jnp.zeros(room, real),
-        feature=index,
-        cut=index,
-        after=index,
-        missing_left=jnp.zeros(room, bool),
-        levels=jnp.zeros((room, task.bins.level_words), jnp.uint32),
-        sums=jnp.zeros((room, 2, 2, k), real),
-    )
-    bounds = widest_bounds(task.params, room, k)
-    direction = jnp.zeros((room, k), jnp.int8)
-    shape = TreeStructure(jnp.int32(1), index, index, bounds, direction, splits, threshold=None)
+def _root(kernels: Kernels, task: _Task, sizes: Sizes) -> _Growth:
+    padded, k, real = sizes.nodes + sizes.width, len(task.g), task.g.dtype  # a window may overhang
+    index = jnp.zeros(padded, jnp.int32)
+    splits = Splits.none(padded, task.bins.level_words, k, real)
+    bounds = widest_bounds(task.params, padded, k)
+    direction = jnp.zeros((padded, k), jnp.int8)
+    threshold = Wide(jnp.zeros((padded, 2), jnp.uint32))
+    tree = TreeStructure(jnp.int32(1), index, index, bounds, direction, splits, threshold)
     work = kernels.start(task.bins, task.g, task.h, task.sampled, sizes)
-    return _Growth(shape, jnp.int32(0), jnp.ones((room, len(task.interactions)), bool), index, work)
+    return _Growth(
+        tree, jnp.int32(0), jnp.ones((padded, len(task.interactions)), bool), index, work
+    )
 
 
 def _allowed(
-    task: Task,
+    task: _Task,
     growth: _Growth,
     node: Int[Array, " w"],
     features: Bool[Array, " f"],
-    level_key: Array,
+    depth_key: Array,
     node_key: Array,
 ) -> Bool[Array, "#w f"]:
     """The features that each node may split on."""
@@ -135,7 +160,7 @@ def _allowed(
         )(by, jnp.broadcast_to(allowed, (len(node), len(features))))
 
     allowed = narrow(
-        features[None], level_key, growth.shape.depth[node], task.params.colsample_bylevel
+        features[None], depth_key, growth.tree.depth[node], task.params.colsample_bylevel
     )
     allowed = narrow(allowed, node_key, node, task.params.colsample_bynode)
     if not len(task.interactions):
@@ -146,32 +171,32 @@ def _allowed(
 
 
 def _children(
-    task: Task, shape: TreeStructure, node: Int[Array, " w"], found: Splits, sizes: Sizes
+    task: _Task, tree: TreeStructure, node: Int[Array, " w"], found: Splits, sizes: Sizes
 ) -> Int[Array, " w"]:
     """The new left child of each node that is to split, and zero for the others."""
     least = 0 if task.params.tree_method == "exact" else task.params.gamma
-    wanted = (found.gain > 0) & (found.gain >= least) & (shape.left[node] == 0)
-    end = shape.size + 2 * jnp.cumsum(wanted, dtype=jnp.int32)
+    wanted = (found.gain > 0) & (found.gain >= least) & (tree.left[node] == 0)
+    end = tree.size + 2 * jnp.cumsum(wanted, dtype=jnp.int32)
     return jnp.where(wanted & (end <= sizes.nodes), end - 2, 0)
 
 
 def _split(
-    task: Task, growth: _Growth, node: Int[Array, " w"], left: Int[Array, " w"], found: Splits
+    task: _Task, growth: _Growth, node: Int[Array, " w"], left: Int[Array, " w"], found: Splits
 ) -> _Growth:
-    shape, rules = growth.shape, task.rules
-    children = child_places(left, len(shape.left))
+    tree, split_params = growth.tree, task.split_params
+    children = child_places(left, len(tree.left))
 
     def inherit(table: Array, values: Array) -> Array:
         return table.at[children].set(values, mode="drop")
 
-    if len(rules.monotone):
-        bounds, g, h = shape.bounds[node], found.sums[:, :, 0], found.sums[:, :, 1]
-        values = leaf_value(g, h, rules.l1, rules.l2, -jnp.inf, jnp.inf)
+    if len(split_params.monotone):
+        bounds, g, h = tree.bounds[node], found.sums[:, :, 0], found.sums[:, :, 1]
+        values = leaf_value(g, h, split_params.l1, split_params.l2, -jnp.inf, jnp.inf)
         ordered = (left > 0) & ~parts_only_missing(found, task.bins.layout)
-        direction = rules.monotone[found.feature] * ordered[:, None]
-        shape = shape._replace(
-            bounds=inherit(shape.bounds, child_bounds(bounds, values, direction)),
-            direction=shape.direction.at[node].add(direction),
+        direction = split_params.monotone[found.feature] * ordered[:, None]
+        tree = tree._replace(
+            bounds=inherit(tree.bounds, child_bounds(bounds, values, direction)),
+            direction=tree.direction.at[node].add(direction),
         )
     if len(task.interactions):
         lists = growth.lists[node] & task.interactions.T[found.feature]
@@ -179,27 +204,27 @@ def _split(
             lists=inherit(growth.lists, lists[:, None]),
             above=inherit(growth.above, found.feature[:, None]),
         )
-    shape = shape._replace(
-        size=shape.size + 2 * jnp.sum(left > 0, dtype=jnp.int32),
-        left=lax.dynamic_update_slice_in_dim(shape.left, shape.left[node] + left, node[0], 0),
-        depth=inherit(shape.depth, shape.depth[node, None] + 1),
+    tree = tree._replace(
+        size=tree.size + 2 * jnp.sum(left > 0, dtype=jnp.int32),
+        left=lax.dynamic_update_slice_in_dim(tree.left, tree.left[node] + left, node[0], 0),
+        depth=inherit(tree.depth, tree.depth[node, None] + 1),
     )
-    return growth._replace(shape=shape)
+    return growth._replace(tree=tree)
 
 
-def prune(
-    shape: TreeStructure, leaf: Int[Array, " n"], params: Params
+def _prune(
+    tree: TreeStructure, leaf: Int[Array, " n"], params: Params
 ) -> tuple[TreeStructure, Int[Array, " n"]]:
     """Keep the splits that reach `gamma` and all those above them, and renumber the nodes."""
-    left, node = shape.left, jnp.arange(len(shape.left), dtype=jnp.int32)
+    left, node = tree.left, jnp.arange(len(tree.left), dtype=jnp.int32)
     jumps = ancestors(left, params.max_depth)
-    strong = (left > 0) & (shape.splits.gain >= params.gamma)
+    strong = (left > 0) & (tree.splits.gain >= params.gamma)
     kept = sum_below(jumps, strong.astype(jnp.int32)) > 0
-    alive = (node == 0) | (kept[jumps[0]] & (node < shape.size))
+    alive = (node == 0) | (kept[jumps[0]] & (node < tree.size))
 
     number, size = jnp.cumsum(alive, dtype=jnp.int32) - 1, alive.sum(dtype=jnp.int32)
     home = sum_above(jumps, number * (alive & ~kept))  # each path has one of the new leaves
     (survivors,) = jnp.nonzero(alive, size=len(left))
-    shape = shape._replace(size=size, left=jnp.where(kept, number[left], 0))
-    shape = jax.tree.map(lambda a: a[survivors] if a.ndim else a, shape)
-    return shape._replace(left=shape.left * (node < size)), home[leaf]
+    tree = tree._replace(size=size, left=jnp.where(kept, number[left], 0))
+    tree = jax.tree.map(lambda a: a[survivors] if a.ndim else a, tree)
+    return tree._replace(left=tree.left * (node < size)), home[leaf]

@@ -1,107 +1,81 @@
-"""What the grower asks of a platform: the passes over rows and bins, and nothing else."""
+"""What the grower asks of a back end: the passes over rows and bins, and nothing else."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxboost.data.bins import Bins, Cells, Layout, Matrix
+from jaxboost.runtime.arrays import AnyArray
 from jaxboost.tree.forest import Forest
 
 
 class SplitParams(NamedTuple):
-    """What makes a split good and allowed, for every node of a tree.
+    """What makes a split good and allowed, for every node of a tree."""
 
-    Attributes:
-        l1: The L1 penalty.
-        l2: `(outputs,)` L2 penalties.
-        average: `(outputs,)` curvature of an average row.
-        cover_weight: `(outputs,)`. A child's curvatures, weighted so, must add up to `min_cover`.
-        min_rows: The fewest rows in a child. Ignored unless rows are counted.
-        level_cost: The gain that a categorical split gives up for each level beyond two.
-        jitter: `(JITTER_SIZE,)` or empty. It is added to the scores of a numeric feature's cuts to
-            choose among them. Features are then compared on their chosen cuts' true scores.
-        monotone: `(features, outputs)` of -1, 0 or 1, with no rows if nothing is constrained.
-    """
-
-    l1: Any
-    l2: Any
-    average: Any
-    cover_weight: Any
-    min_cover: Any
-    min_rows: Any
-    level_cost: Any
-    jitter: Any
-    monotone: Any
+    l1: Float[AnyArray, ""]
+    l2: Float[AnyArray, " k"]
+    mean_hessian: Float[AnyArray, " k"]  # of a row
+    cover_weight: Float[AnyArray, " k"]  # a child's Hessians, weighted so, must reach `min_cover`
+    min_cover: Float[AnyArray, ""]
+    min_rows: Float[AnyArray, ""]  # in a child. It is ignored unless rows are counted.
+    level_cost: Float[AnyArray, ""]  # the gain that a split gives up for each level beyond two
+    # Noise on the scores of a numeric feature's cuts, to choose among them; or empty. Features are
+    # then compared on their chosen cuts' true scores.
+    jitter: Float[AnyArray, " JITTER_SIZE"]
+    monotone: Int[AnyArray, "features k"]  # -1, 0 or 1, with no rows if nothing is constrained
 
 
 class Window(NamedTuple):
-    """Consecutive nodes to search: the root alone, or whole pairs of siblings.
+    """Consecutive nodes that are searched at once: the root alone, or whole pairs of siblings."""
 
-    Attributes:
-        first: The first node.
-        size: How many of the `width` places are in use.
-        final: `(width,)` bool, whether the node's children will go unsearched.
-        bounds: `(width, 2, outputs)` least and greatest leaf values.
-        allowed: `(width, features)` bool, or one row for all nodes.
-    """
-
-    first: Any
-    size: Any
-    final: Any
-    bounds: Any
-    allowed: Any
+    first: Int[Array, ""]
+    size: Int[Array, ""]  # how many of the `width` places are in use
+    final: Bool[Array, " width"]  # whether the node's children will go unsearched
+    bounds: Float[Array, "width 2 k"]  # the least and greatest leaf values
+    allowed: Bool[Array, "#width features"]
 
 
 class Splits(NamedTuple):
-    """The best split of each of some nodes. Where there is none, the gain is zero.
+    """The best split of each of some nodes. Where there is none, the gain is zero."""
 
-    Attributes:
-        gain: `(nodes,)`.
-        feature: `(nodes,)` int32.
-        cut: `(nodes,)` int32, the last bin that goes left.
-        after: `(nodes,)` int32, the next bin that holds rows of the node, or `n_values`.
-        missing_left: `(nodes,)` bool. With no missing rows to learn from, the heavier side.
-        levels: `(nodes, words)` uint32 set of the levels that go against missing values.
-        sums: `(nodes, 2, 2, outputs)`: for the left and right child, gradient and curvature.
-    """
+    gain: Float[Array, " nodes"]
+    feature: Int[Array, " nodes"]
+    cut: Int[Array, " nodes"]  # the last bin that goes left
+    after: Int[Array, " nodes"]  # the next bin that holds rows of the node, or `n_values`
+    missing_left: Bool[Array, " nodes"]  # with no missing rows to learn from, the heavier side
+    levels: UInt32[Array, "nodes words"]  # the set that goes against missing values
+    sums: Float[Array, "nodes 2 2 k"]  # for the left and right child, gradient and Hessian
 
-    gain: Any
-    feature: Any
-    cut: Any
-    after: Any
-    missing_left: Any
-    levels: Any
-    sums: Any
+    @classmethod
+    def none(cls, n: int, words: int, k: int, dtype: Any) -> "Splits":
+        index, levels = jnp.zeros(n, jnp.int32), jnp.zeros((n, words), jnp.uint32)
+        sums = jnp.zeros((n, 2, 2, k), dtype)
+        return cls(jnp.zeros(n, dtype), index, index, index, jnp.zeros(n, bool), levels, sums)
 
 
 class Sizes(NamedTuple):
-    """Static limits of one tree.
-
-    Attributes:
-        nodes: Room for nodes.
-        width: The most nodes in one call.
-        count_rows: Whether histograms count rows too.
-        precise: Whether near ties should fall as they do in XGBoost, at some cost in time.
-    """
+    """Static limits of one tree."""
 
     nodes: int
-    width: int
-    count_rows: bool
-    precise: bool
+    width: int  # of a `Window`
+    count_rows: bool  # whether histograms count rows too
+    precise: bool  # whether near ties should fall as they do in XGBoost, at some cost in time
 
 
 class Kernels(Protocol):
-    """Hashable, so that it can be a static argument. `work` is its own scratch for one tree."""
+    """A back end. It is hashable, so as to be static, and `work` is its own state for one tree.
+
+    Each package under `kernels/` has a file for each pass: `bins`, `histograms`, `split`,
+    `partition` and `predict`. Those of `kernels/xla` are plain JAX, and the ones to read first.
+    """
 
     def assign_bins(self, matrix: Matrix, layout: Layout, n_rows: int, dtype: Any) -> Cells:
         """Bin a matrix, padded to `n_rows`."""
-
-    def count_shards(self) -> int:
-        """How many shards of rows grow the tree together. The arguments hold one of them."""
 
     def index(self, layout: Layout, cells: Cells, n_real: int) -> Any:
         """Derive `Bins.index`."""
@@ -116,12 +90,15 @@ class Kernels(Protocol):
     ) -> Any:
         """Put the sampled rows in the root. `g` and `h` are finite, and zero in other rows."""
 
-    def search(
-        self, bins: Bins, work: Any, window: Window, rules: SplitParams
-    ) -> tuple[Any, Splits]:
-        """Find the best split of each node in the window."""
+    def histograms(self, bins: Bins, work: Any, window: Window) -> tuple[Any, Any]:
+        """For each node, add up `g` and `h` over its rows in each bin. Returns `work` and those."""
 
-    def route(
+    def best_splits(
+        self, bins: Bins, work: Any, histograms: Any, window: Window, params: SplitParams
+    ) -> tuple[Any, Splits]:
+        """Try every cut of each node's histogram, and keep the one of the highest gain."""
+
+    def partition(
         self, bins: Bins, work: Any, node: Int[Array, " w"], left: Int[Array, " w"], splits: Splits
     ) -> Any:
         """Move the rows of nodes to their children. Places where `left` is zero are skipped."""
@@ -141,6 +118,17 @@ class Kernels(Protocol):
 
     def predict(self, forest: Forest, matrix: Matrix, n_outputs: int) -> Float[Array, "k n"]:
         """The sum of the trees' values."""
+
+    def count_shards(self) -> int:
+        """How many shards of rows grow the tree together. The arguments hold one of them."""
+        return 1
+
+    def on_shards(self, fn: Callable[..., Any], takes: tuple, gives: Any) -> Callable[..., Any]:
+        """`fn(kernels, *args)` as a function of `args`. On a mesh it runs once for each shard.
+
+        `takes` and `gives` say where the arguments and the result have their rows.
+        """
+        return partial(fn, self)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 3))

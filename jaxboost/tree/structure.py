@@ -1,58 +1,78 @@
 """One tree's structure while it is in training, in bins and padded; and sums along its paths."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxboost.config import Params
-from jaxboost.data.bins import Bins, Layout
+from jaxboost.data.bins import Bins, Layout, Matrix
 from jaxboost.runtime import wide
-from jaxboost.runtime.arrays import bisect
+from jaxboost.runtime.arrays import AnyArray, bisect, static
 from jaxboost.tree.forest import Forest, Nodes
-from jaxboost.tree.protocol import Sizes, Splits
+from jaxboost.tree.protocol import Kernels, Sizes, Splits
 
 _WINDOW = 64
 _WINDOW_CELLS = 1 << 24
 
 
-class Outline(NamedTuple):
-    """What solving the leaves needs of a `Shape`.
-
-    Attributes:
-        ordered: Whether `bounds` hold the monotone constraints, or only `max_delta_step`.
-    """
-
-    size: Int[Array, ""]
-    left: Int[Array, " nodes"]
-    bounds: Float[Array, "nodes 2 k"]
-    direction: Int[Array, "nodes k"]
-    ordered: Bool[Array, ""]
-
-
 class TreeStructure(NamedTuple):
-    """A tree without its leaf values.
+    """A tree as it grows: splits on bins, and no leaf values."""
 
-    Attributes:
-        size: The number of nodes in use.
-        left: Each node's left child, which is odd; or zero for a leaf or for padding.
-        bounds: The least and greatest value of each node.
-        direction: The sign that each output's rise from left to right must have, or zero.
-        splits: Each node's best split. It is in force only where `left` is not zero.
-        threshold: Each split's float64 threshold, once the tree has stopped growing.
-    """
-
-    size: Int[Array, ""]
-    left: Int[Array, " nodes"]
+    size: Int[Array, ""]  # the number of nodes in use
+    left: Int[
+        Array, " nodes"
+    ]  # each node's left child, which is odd; or zero, in a leaf or padding
     depth: Int[Array, " nodes"]
+    bounds: Float[Array, "nodes 2 k"]  # each node's least and greatest value
+    direction: Int[Array, "nodes k"]  # the sign that the rise from left to right must have, or zero
+    splits: Splits  # each node's best, which is in force only where `left` is not zero
+    threshold: wide.Wide  # each split's, once the tree has stopped growing
+
+
+class Tree(NamedTuple):
+    """A tree whose leaves are to be solved, with `bounds` and `direction` as above."""
+
+    forest: Forest  # of this one tree
+    leaf: Int[Array, " n"]  # of each training row
     bounds: Float[Array, "nodes 2 k"]
     direction: Int[Array, "nodes k"]
-    splits: Splits
-    threshold: Any
+    refitted: bool = False  # then it has earlier values, and `bounds` are only `max_delta_step`
 
-    @property
-    def outline(self) -> Outline:
-        return Outline(self.size, self.left, self.bounds, self.direction, jnp.bool_(True))
+
+@register_dataclass
+@dataclass(frozen=True)
+class FixedSplits:
+    """A model's trees and a table's features, which `refit` uses in place of the grower."""
+
+    forest: Forest
+    X: Matrix
+    max_nodes: int = static()
+
+    def tree(
+        self, kernels: Kernels, number: Int[Array, ""], monotone: AnyArray, params: Params
+    ) -> Tree:
+        forest, place = jax.tree.map(jnp.asarray, self.forest), jnp.arange(self.max_nodes)
+        size, output = forest.size[number, None], forest.output[number, None]
+        own = jnp.where(place < size, forest.root[number] + place, len(forest.nodes.left))
+        nodes = jax.tree.map(lambda a: a.at[own].get(mode="fill", fill_value=0), forest.nodes)
+        categorical = (nodes.left > 0) & (nodes.level_set >= 0)
+        sets = forest.level_sets[nodes.level_set if len(forest.level_sets) else slice(0)]
+        nodes = nodes._replace(level_set=jnp.where(categorical, place, -1).astype(jnp.int32))
+        tree, width = (
+            Forest(nodes, jnp.zeros(1, jnp.int32), size, output, sets),
+            nodes.value.shape[1],
+        )
+        direction = jnp.zeros((self.max_nodes, width), jnp.int8)
+        if len(monotone):  # a split at infinity parts only the missing values, which have no order
+            ordered = wide.truncate(nodes.threshold) < jnp.inf
+            direction = monotone[nodes.feature] * ordered[:, None]
+        leaf = kernels.traverse(*lax.stop_gradient((tree, self.X)))[0]
+        return Tree(tree, leaf, widest_bounds(params, self.max_nodes, width), direction, True)
 
 
 def widest_bounds(params: Params, n_nodes: int, k: int) -> Float[Array, "nodes 2 k"]:
@@ -61,7 +81,7 @@ def widest_bounds(params: Params, n_nodes: int, k: int) -> Float[Array, "nodes 2
 
 
 def leaf_wise(params: Params) -> bool:
-    """Without a limit on leaves, the order of growth changes nothing, and by level is faster."""
+    """Without a limit on leaves, the order of growth changes nothing, and by depth is faster."""
     return params.grow_policy == "lossguide" and params.max_leaves > 0
 
 
@@ -70,57 +90,48 @@ def tree_sizes(params: Params, bins: Bins, n_outputs: int, shards: int = 1) -> S
     leaves = min(2 ** min(params.max_depth or 31, 31), params.max_leaves or 2**31, n_rows)
     pairs = min(_WINDOW, leaves // 2, _WINDOW_CELLS // (bins.n_bins * n_outputs)) // 2
     width = 2 if leaf_wise(params) else 2 * max(1, pairs)
-    return Sizes(
-        2 * leaves - 1, width, params.min_child_samples is not None, params.step == "newton"
-    )
+    count_rows = params.min_child_samples is not None
+    return Sizes(2 * leaves - 1, width, count_rows, precise=params.step == "newton")
 
 
 def parts_only_missing(splits: Splits, layout: Layout) -> Bool[Array, " nodes"]:
     return splits.after >= layout.n_values[splits.feature]
 
 
-def place_cuts(shape: TreeStructure, layout: Layout, exact: bool) -> TreeStructure:
+def place_cuts(tree: TreeStructure, layout: Layout, exact: bool) -> TreeStructure:
     """Put each threshold midway through the gap that the node's rows leave around it."""
-    splits = shape.splits
+    splits = tree.splits
     first, n_values = layout.start[splits.feature], layout.n_values[splits.feature]
     only_missing = parts_only_missing(splits, layout)
     if exact:
-        threshold = wide.below_midpoint(
-            layout.edges[first + splits.cut], layout.edges[first + splits.after]
-        )
+        low, high = first + splits.cut, first + splits.after
+        threshold = wide.below_midpoint(layout.edges[low], layout.edges[high])
         key = wide.to_key(threshold)
         goes_left = lambda i: ~wide.less(key, wide.to_key(layout.edges[i]))  # noqa: E731
-        cut = bisect(goes_left, first + splits.cut, first + splits.after) - first - 1
+        cut = bisect(goes_left, low, high) - first - 1
     else:
         cut = (splits.cut + splits.after - 1) // 2
         threshold = layout.edges[first + cut]
-    words = jnp.where(
-        only_missing[:, None], wide.widen(jnp.float32(jnp.inf)).words, threshold.words
-    )
+    words = jnp.where(only_missing[:, None], wide.INFINITY.words, threshold.words)
     cut = jnp.where(only_missing, n_values - 1, cut)
-    return shape._replace(splits=splits._replace(cut=cut), threshold=wide.Wide(words))
+    return tree._replace(splits=splits._replace(cut=cut), threshold=wide.Wide(words))
 
 
-def to_forest(
-    shape: TreeStructure,
-    layout: Layout,
-    value: Float[Array, "nodes k"],
-    leaf_cover: Float[Array, "nodes k"],
-    output: Int[Array, ""],
-) -> Forest:
-    splits, inner = shape.splits, shape.left > 0
+def to_forest(tree: TreeStructure, layout: Layout, output: Int[Array, ""]) -> Forest:
+    """Its leaves have no value or cover yet."""
+    splits, inner = tree.splits, tree.left > 0
     categorical = inner & layout.categorical[splits.feature]
     nodes = Nodes(
-        left=shape.left,
+        left=tree.left,
         feature=splits.feature * inner,
-        threshold=wide.Wide(shape.threshold.words * (inner & ~categorical)[:, None]),
+        threshold=wide.Wide(tree.threshold.words * (inner & ~categorical)[:, None]),
         missing_left=splits.missing_left & inner,
         level_set=jnp.where(categorical, jnp.arange(len(inner), dtype=jnp.int32), -1),
-        value=jnp.where(inner[:, None], 0, value),
+        value=jnp.zeros_like(tree.bounds[:, 0]),
         gain=jnp.where(inner, splits.gain, 0),
-        cover=jnp.where(inner, splits.sums[:, :, 1].sum(axis=(1, 2)), leaf_cover.sum(axis=1)),
+        cover=jnp.where(inner, splits.sums[:, :, 1].sum(axis=(1, 2)), 0),
     )
-    return Forest(nodes, jnp.zeros(1, jnp.int32), shape.size[None], output[None], splits.levels)
+    return Forest(nodes, jnp.zeros(1, jnp.int32), tree.size[None], output[None], splits.levels)
 
 
 def child_places(left: Int[Array, " w"], n_nodes: int) -> Int[Array, "w 2"]:
@@ -136,7 +147,7 @@ def parent_places(left: Int[Array, " nodes"]) -> Int[Array, " nodes"]:
 
 
 def ancestors(left: Int[Array, " nodes"], max_depth: int) -> list[Int[Array, " nodes"]]:
-    """Each node's ancestor 1, 2, 4, ... levels up. A `max_depth` of 0 is no limit."""
+    """Each node's ancestor 1, 2, 4, ... steps up. A `max_depth` of 0 is no limit."""
     jumps = [parent_places(left)]
     while 2 ** len(jumps) <= min(max_depth or len(left), len(left) // 2):
         jumps.append(jumps[-1].at[jumps[-1]].get(mode="fill", fill_value=len(left)))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jaxboost.boosting.evaluation import Stopping
 from jaxboost.pickles import PicklesByPublicName
 
 # evals_log[set][metric] lists the rounds' values: in `cv`, pairs of mean and standard deviation.
@@ -58,7 +59,7 @@ class EarlyStopping(TrainingCallback):
         self.maximize, self.save_best, self.min_delta = maximize, save_best, min_delta
 
     def before_training(self, model: Any) -> Any:
-        self._first_round, self._best, self._best_epoch = model.num_boosted_rounds(), None, 0
+        self._first_round, self._stopping = model.num_boosted_rounds(), None
         return model
 
     def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
@@ -68,15 +69,17 @@ class EarlyStopping(TrainingCallback):
         name = _choose("metric", self.metric_name, metrics)
         score = metrics[name][-1]
         score = score[0] if isinstance(score, tuple) else score
-        maximize = model.maximizes(name) if self.maximize is None else self.maximize
-        value = -score if maximize else score
-        if self._best is None or value < self._best - self.min_delta:
-            self._best, self._best_epoch = value, epoch
+        if self._stopping is None:  # the first round is the best so far, even if it is NaN
+            sign = -1 if (model.maximizes(name) if self.maximize is None else self.maximize) else 1
+            self._stopping = Stopping(self.rounds, 0, sign, sign * score, epoch)
+        self._stopping = self._stopping.after(epoch, [score], self.min_delta)
+        if self._stopping.best_round == epoch:
             model.set_attr(best_score=score, best_iteration=self._first_round + epoch)
-        return epoch - self._best_epoch >= self.rounds
+        return bool(self._stopping.has_stopped(epoch + 1))
 
     def after_training(self, model: Any) -> Any:
-        if not self.save_best or self._best is None:
+        stopping, self._stopping = self._stopping, None  # a pickle then holds only the settings
+        if not self.save_best or stopping is None:
             return model
         best = model[: model.best_iteration + 1]
         best.set_attr(**model.attributes())

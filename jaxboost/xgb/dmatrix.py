@@ -25,16 +25,14 @@ class Rows(Data):
     def __init__(self, X: Any, schema: Schema) -> None:
         super().__init__(X)
         self.features = X, schema
-        self.upper_edges: dict[Any, Any] = {}  # beside `bins`, and kept for the same reason
 
     def aligned(self, schema: Schema) -> Any:
         return self.X
 
     def with_parts(self, **parts: Any) -> "Rows":
         """A copy with checked targets, weights and so on. It shares the bins."""
-        rows, checked = copy.copy(self), Data(self.X, **parts)
-        vars(rows).update({name: getattr(checked, name) for name in parts})
-        return rows
+        checked = Data(self.X, **parts)
+        return self.replace(**{name: getattr(checked, name) for name in parts})
 
 
 def read_matrix(data: Any, missing: float | None, copies: bool) -> tuple[Any, Schema]:

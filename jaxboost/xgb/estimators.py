@@ -4,6 +4,7 @@ import functools
 import inspect
 import json
 import os
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -49,9 +50,9 @@ class XGBModel(Parameterised):
         "enable_categorical": True,
     }
     _result = "booster_"
-    objective: Any
-    missing: Any
-    feature_types: Any
+    objective: str | Callable[..., Any] | None
+    missing: float | None
+    feature_types: Sequence[str] | None
     importance_type: str | None
     kwargs: dict[str, Any]
     booster_: Booster

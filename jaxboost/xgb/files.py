@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxboost.export.xgboost import dumps, from_json, to_json
 from jaxboost.model.model import Model
+from jaxboost.model.spec import layout_params
 from jaxboost.xgb.objectives import XGBObjective, params_from_json, read_objective
 
 # A file holds no code, so a JAX objective is saved as the built-in one that predicts alike.
@@ -58,12 +59,7 @@ def decode(content: bytes | bytearray) -> tuple[Model, dict[str, Any], dict[str,
     model, block, attributes = from_json(parsed)
     if model.linear is not None:
         raise ValueError("jaxboost.xgb does not support booster='gblinear'.")
-    width = model.forest.nodes.value.shape[1]
-    params = params_from_json(block) | {
-        "multi_strategy": "multi_output_tree" if width > 1 else "one_output_per_tree",
-        "num_parallel_tree": model.spec.trees_per_round * width // len(model.intercept),
-    }
-    return model, params, attributes
+    return model, params_from_json(block) | layout_params(model.forest, model.spec), attributes
 
 
 def _trees(model: Model) -> list[list[dict[str, Any]]]:

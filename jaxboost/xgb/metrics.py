@@ -186,7 +186,7 @@ def score_rows(
     rows = get_rows()
     raw = pad_rows(as_real(rows.base_margin).reshape(len(rows), -1), rows.padded_rows)
     scorer = make_scorer(objective.loss, metrics, rows, model.spec.n_outputs, None)
-    values = _values(scorer, raw.T).tolist()
+    values = _values(scorer, raw.T, None).tolist()
     return {name: values[i] for name, i in columns.items()}
 
 

@@ -77,10 +77,10 @@ def lambdamart(
         if by_gap:
             size /= jnp.where(jnp.all(gap[0] == 0, where=mask), 1, jnp.abs(gap) + 0.01)
         wrong = jax.nn.sigmoid(-sign * gap)
-        pull, bend = size * wrong, 2 * size * wrong * (1 - wrong)
-        grad = (sign * pull).sum(axis=0).at[:k].add(-(sign * pull).sum(axis=1))
+        slope, bend = size * wrong, 2 * size * wrong * (1 - wrong)
+        grad = (sign * slope).sum(axis=0).at[:k].add(-(sign * slope).sum(axis=1))
         hess = bend.sum(axis=0).at[:k].add(bend.sum(axis=1))
-        total = 2 * pull.sum() + 1e-30
+        total = 2 * slope.sum() + 1e-30
         scale = weight[0] * (jnp.log1p(total) / (total * jnp.log(2)) if by_total else 1)
         return parabola(pred[order] - score, y, scale * grad, scale * hess)
 
@@ -89,25 +89,17 @@ def lambdamart(
 
 @dataclass(frozen=True)
 class XGBObjective:
-    """What an objective's name and settings mean.
+    """What an objective's name and settings mean."""
 
-    Attributes:
-        name: None for a JAX function.
-        metric: The default one.
-        start: `start(y, weight)` estimates the raw intercept. "newton" is one Newton step from
-            zero, and "search" is the constant that minimises the loss.
-        section: What XGBoost's files call `settings`.
-        settings: The parameters that it uses.
-        kinked: It has no curvature, so its leaves are found by a search.
-    """
-
-    name: str | None
+    name: str | None  # None for a JAX function
     loss: Loss
-    metric: Any
-    start: Any
-    section: str | None = None
-    settings: dict[str, Any] = field(default_factory=dict)
-    kinked: bool = False
+    metric: str | None  # the default one
+    # `start(y, weight)` estimates the raw intercept. "newton" is one Newton step from zero, and
+    # "search" is the constant that minimises the loss.
+    start: Callable[..., Any] | str
+    section: str | None = None  # what XGBoost's files call `settings`
+    settings: dict[str, Any] = field(default_factory=dict)  # the parameters that it uses
+    kinked: bool = False  # it has no curvature, so its leaves are found by a search
 
     def to_raw(self, base_score: Any) -> np.ndarray:
         """A `base_score` is on the prediction's scale, except for softmax and JAX functions."""

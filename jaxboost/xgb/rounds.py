@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxboost.boosting.fit import record_rounds
-from jaxboost.boosting.init import count_outputs, set_up
+from jaxboost.boosting.fit import run_in_chunks
+from jaxboost.boosting.init import init
+from jaxboost.boosting.inputs import read_rates
 from jaxboost.boosting.state import Problem
-from jaxboost.boosting.training import Record
+from jaxboost.boosting.training import Training
+from jaxboost.boosting.validation import check_same_layout, count_outputs
 from jaxboost.config import read_params
 from jaxboost.data.bins import Bins
 from jaxboost.losses import Loss
@@ -22,12 +24,12 @@ from jaxboost.model.model import Model
 from jaxboost.model.spec import Spec
 from jaxboost.objective.bind import bind
 from jaxboost.objective.derivatives import differentiate
-from jaxboost.runtime.arrays import as_real, read_only, real_dtype
+from jaxboost.runtime.arrays import as_real, pad_rows, read_only, real_dtype
 from jaxboost.runtime.numba_jit import U, entry
 from jaxboost.runtime.threads import in_threads, thread_count
 from jaxboost.runtime.wide import Wide
-from jaxboost.tree.forest import concatenate, no_trees
-from jaxboost.tree.protocol import Splits
+from jaxboost.tree.forest import Forest, compact, concatenate, no_trees
+from jaxboost.tree.protocol import Kernels, Splits
 from jaxboost.tree.structure import parts_only_missing
 from jaxboost.xgb.dmatrix import DMatrix, Rows
 from jaxboost.xgb.metrics import Scores, name_columns, read_metrics
@@ -53,7 +55,7 @@ def training_rows(matrix: DMatrix, rows: Rows, objective: XGBObjective, **parts:
     if factor != 1:
         if np.asarray(rows.y).ndim > 1:
             raise ValueError("scale_pos_weight needs one column of labels.")
-        rows.weight = np.where(rows.y == 1, factor, 1) * (1 if rows.weight is None else rows.weight)
+        rows = rows.weigh_positives(factor)
     if objective.section == "lambdarank_param" and matrix.weight is not None:
         rows.weight = rows.weight / matrix.weight.mean()
     if objective.loss.scope != "group":
@@ -81,8 +83,7 @@ def empty_model(
     k, options = n_outputs or 1, read_params(for_fit(params, dtrain.num_col(), True))
     if np.size(start) not in (1, k):
         raise ValueError(f"base_score must be one number, or one for each of the {k} outputs.")
-    width = k if options.multi_strategy == "multi_output_tree" else 1
-    trees = options.num_parallel_tree * k // width
+    width, trees = options.leaf_width(k), options.trees_per_round(k)
     spec = Spec(dtrain.schema, objective.loss.link, n_outputs, (0.0,) * k, False, trees)
     intercept, spec = as_real(np.ravel(start) + np.zeros(k)), replace(spec, n_jobs=options.n_jobs)
     return Model(no_trees(width, real_dtype()), intercept, -1, {}, None, spec)
@@ -90,8 +91,8 @@ def empty_model(
 
 def _estimate_start(objective: XGBObjective, rows: Rows, n_outputs: int | None) -> Any:
     if objective.start == "search":
-        setup = set_up(objective.loss, rows, {}, read_params({}))
-        return np.asarray(setup.intercept) + setup.spec.offset
+        training = init(objective.loss, rows, {}, read_params({}))
+        return np.asarray(training.intercept) + training.setup.spec.offset
     if objective.start == "newton":
         bound = bind(objective.loss, rows, n_outputs, rows.padded_rows)
         return _newton_step(bound, as_real(np.zeros((n_outputs or 1, rows.padded_rows))))
@@ -123,12 +124,15 @@ def grow(
         options |= objective.settings
     if objective.kinked:
         loss, options = _in_units_of_labels(loss, rows, options)
-    record = _start(model, loss, rows, evals, options, rates)
-    columns = name_columns(params, objective, metrics).items()
-    rounds = (values for chunk in record_rounds(record, rows) for values in chunk.tolist())
-    for count, values in enumerate(rounds, 1):
-        scores = {name: {key: values[i][j] for key, j in columns} for i, name in enumerate(evals)}
-        yield partial(_extended, model, record, count), scores
+    training = _seeded(_start(model, loss, rows, evals, options), model, rates)
+    columns, n_rounds = name_columns(params, objective, metrics).items(), model.n_rounds
+    forests = [model.forest]
+    for _, chunk in run_in_chunks(training, rows):
+        forests.append(chunk.trees)
+        for values in chunk.values.tolist():
+            n_rounds, sets = n_rounds + 1, zip(evals, values, strict=True)
+            scores = {name: {key: own[j] for key, j in columns} for name, own in sets}
+            yield partial(_extended, model, forests, n_rounds), scores
 
 
 def grow_once(
@@ -148,9 +152,17 @@ def grow_once(
         raise ValueError("The objective gave a gradient or a Hessian that is NaN or infinite.")
     options = for_fit(params, rows.X.shape[1], True) | {"step": "newton", "hessian": "diagonal"}
     rows = rows.with_parts(extras=extras)
-    record = _start(model, Loss(parabola, k), rows, {}, options, np.array([rate]))
-    list(record_rounds(record, rows))
-    return _extended(model, record, 1)
+    # Only the derivatives and the rate differ from round to round, so the rows keep the set-up.
+    key = repr(options | {"learning_rate": None}), k, real_dtype()
+    if rows.bins.get("callback", [None])[0] != key:
+        rows.bins["callback"] = key, _start(model, Loss(parabola, k), rows, {}, options)
+    training = _seeded(rows.bins["callback"][1], model, np.array([rate]))
+    objective, put = training.problem.objective, training.setup.placement.put
+    inputs = put({name: pad_rows(a, rows.padded_rows) for name, a in extras.items()})
+    batches = (objective.batches[0]._replace(inputs=inputs | {"y": None}),)
+    problem = replace(training.problem, objective=replace(objective, batches=batches))
+    ((_, chunk),) = run_in_chunks(replace(training, problem=problem), rows)
+    return with_forest(model, concatenate([model.forest, chunk.trees]))
 
 
 def _in_units_of_labels(
@@ -172,41 +184,45 @@ def _in_units_of_labels(
     return scaled, options | {key: options.get(key, 0) * unit**p for key, p in powers.items()}
 
 
-def _start(
-    model: Model, loss: Loss, rows: Rows, evals: Any, options: dict[str, Any], rates: np.ndarray
-) -> Record:
-    fixed = {"n_estimators": len(rates), "learning_rate": rates[:, None], "base_score": 0.0}
-    params = read_params(options | fixed)
-    # The core counts this run's rounds from 0, and they must not repeat the earlier draws.
-    seed = (int(params.random_state) + 0x9E3779B1 * model.n_rounds) % 2**32
-    params = replace(params, random_state=np.uint32(seed))
-    setup = set_up(loss, rows, evals, params)
-    shape = setup.problem.leaf_width, setup.spec.trees_per_round
-    if shape != (model.forest.nodes.value.shape[1], model.spec.trees_per_round):
-        raise ValueError(
-            "The model has other outputs, or another multi_strategy or num_parallel_tree. "
-            "Use the same."
-        )
-    problem = with_xgboost_thresholds(setup.problem, rows, params.n_jobs)
-    problem = replace(problem, group=None)  # XGBoost samples rows, even if they have groups
-    return Record(replace(setup, problem=problem), params)
+def _start(model: Model, loss: Loss, rows: Rows, evals: Any, options: dict[str, Any]) -> Training:
+    params = read_params(options | {"learning_rate": 0.0, "base_score": 0.0})
+    training = init(loss, rows, evals, params)
+    if len(training.intercept) != len(model.intercept):
+        raise ValueError("The model has other outputs than this objective. Use the same.")
+    problem = with_xgboost_thresholds(training.problem, rows, params.n_jobs)
+    return replace(training, problem=replace(problem, group=None))  # XGBoost samples single rows
 
 
-def _extended(model: Model, record: Record, count: int) -> Model:
-    return with_forest(model, concatenate([model.forest, record.model(count).forest]))
+def _seeded(training: Training, model: Model, rates: Float[np.ndarray, " rounds"]) -> Training:
+    """The core counts this run's rounds from 0, and they must not repeat the model's draws."""
+    setup, problem = training.setup, training.problem
+    check_same_layout("The model", model, setup.params)
+    seed = np.uint32((int(setup.params.random_state) + 0x9E3779B1 * model.n_rounds) % 2**32)
+    params = replace(problem.params, random_state=setup.placement.put(seed))
+    rates = read_rates(rates[:, None], 0, len(rates), len(model.intercept))
+    return replace(training, problem=replace(problem, params=params), rates=rates)
+
+
+def _extended(model: Model, forests: list[Forest], n_rounds: int) -> Model:
+    return with_forest(model, compact(concatenate(forests), n_rounds * model.spec.trees_per_round))
 
 
 def with_xgboost_thresholds(problem: Problem, rows: Rows, n_jobs: int | None) -> Problem:
-    method, bins = problem.params.tree_method, problem.bins
+    """Put thresholds, and missing values that training never met, where XGBoost does.
+
+    Neither moves a row that a tree was grown on. `fit` cuts midway through the gap that a node's
+    rows leave. XGBoost cuts at a training value, and sends that value right.
+    """
+    bins: Any = problem.features
+    method = problem.params.tree_method
     if method == "exact":  # midpoints in both
         return problem
-    key = method, problem.params.max_bin
-    if key not in rows.upper_edges:
-        edges = _upper_edges(rows.X, bins, thread_count(n_jobs))
-        rows.upper_edges[key] = jax.device_put(edges)
-    layout = bins.layout._replace(edges=rows.upper_edges[key])
+    key = "upper edges", method, problem.params.max_bin
+    if key not in rows.bins:
+        rows.bins[key] = jax.device_put(_upper_edges(rows.X, bins, thread_count(n_jobs)))
+    layout = bins.layout._replace(edges=rows.bins[key])
     kernels: Any = _FirstCut(problem.kernels)
-    return replace(problem, bins=replace(bins, layout=layout), kernels=kernels)
+    return replace(problem, features=replace(bins, layout=layout), kernels=kernels)
 
 
 def _upper_edges(X: Any, bins: Bins, threads: int) -> Wide:
@@ -260,13 +276,15 @@ class _FirstCut:
     It scans upwards with missing values on the right, and downwards with them on the left.
     """
 
-    inner: Any
+    inner: Kernels
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.inner, name)
 
-    def search(self, bins: Bins, *arguments: Any) -> tuple[Any, Splits]:
-        work, found = self.inner.search(bins, *arguments)
+    on_shards = Kernels.on_shards
+
+    def best_splits(self, bins: Bins, *arguments: Any) -> tuple[Any, Splits]:
+        work, found = self.inner.best_splits(bins, *arguments)
         layout, feature = bins.layout, found.feature
         kept = layout.categorical[feature] | parts_only_missing(found, layout)
         has_missing = jnp.diff(layout.start)[feature] > layout.n_values[feature]

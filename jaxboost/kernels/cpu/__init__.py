@@ -12,8 +12,9 @@ from jaxboost.data.bins import Bins, Cells, Layout, Matrix, count_rows
 from jaxboost.kernels.cpu import histograms, partition, predict, split, workspace
 from jaxboost.kernels.cpu.bins import Bundles, assign_bins, bundle_features, for_histograms
 from jaxboost.runtime.ffi import empty, run
+from jaxboost.runtime.wide import Wide
 from jaxboost.tree.forest import Forest
-from jaxboost.tree.protocol import Sizes, SplitParams, Splits, Window
+from jaxboost.tree.protocol import Kernels, Sizes, SplitParams, Splits, Window
 
 _ROWS_PER_THREAD = 4096
 _BINS_PER_THREAD = 1024
@@ -24,14 +25,12 @@ _NARROW_FROM, _NARROW_FROM_IF_PRECISE = 1 << 14, 1 << 17
 
 class _State(NamedTuple):
     packed: workspace.Packed
-    root_totals: Any
+    root_totals: Wide  # `(threads, lanes)`
     work: workspace.Workspace
 
 
 @dataclass(frozen=True)
-class CpuKernels:
-    """See `Kernels` for what each method does."""
-
+class CpuKernels(Kernels):
     threads: int
 
     def _threads_for(self, n_rows: int) -> int:
@@ -39,9 +38,6 @@ class CpuKernels:
 
     def assign_bins(self, matrix: Matrix, layout: Layout, n_rows: int, dtype: Any) -> Cells:
         return assign_bins(matrix, layout, n_rows, dtype, self.threads)
-
-    def count_shards(self) -> int:
-        return 1
 
     def index(self, layout: Layout, cells: Cells, n_real: int) -> Bundles:
         return bundle_features(layout, cells, n_real, self.threads)
@@ -64,63 +60,50 @@ class CpuKernels:
         scratch = workspace.describe(bins, n_lanes, sizes)
         scratch = run(workspace.choose_units, 1, (g, h, peaks, counts, may_narrow), writes=scratch)
         totals = empty((threads, n_lanes), "int64")
-        room = totals, empty((threads, 2 * workspace.PACKED_BLOCK), "int64")
-        packed, work, totals, _ = run(
-            workspace.pack, threads, (g, h, sampled, counts), scratch, room
-        )
-        return _State(packed, totals, work)
+        writes = totals, empty((threads, 2 * workspace.PACKED_BLOCK), "int64")
+        *scratch, totals, _ = run(workspace.pack, threads, (g, h, sampled, counts), scratch, writes)
+        return _State(scratch[0], totals, scratch[1])
 
-    def search(
-        self, bins: Bins, work: _State, window: Window, rules: SplitParams
-    ) -> tuple[_State, Splits]:
+    def histograms(self, bins: Bins, work: _State, window: Window) -> tuple[_State, tuple]:
+        """They go to the pool. The second result has their sources, and parts yet to be added."""
         (packed, root_totals, scratch), bins = work, for_histograms(bins)
-        (width, _, n_outputs), n_lanes = window.bounds.shape, len(packed.unit.words)
-        table, few_rows = (bins.layout, bins.cells, bins.index, packed), _few_rows(bins)
-        nodes, source = (window.first, window.size), empty((width,), np.int8)
-        scratch, source = run(
-            histograms.plan, 1, (*nodes, root_totals, few_rows), (scratch,), (source,)
-        )
+        width, n_lanes, nodes = len(window.final), len(packed.unit.words), window[:2]
+        reads, source = (*nodes, root_totals, _few_rows(bins)), empty((width,), np.int8)
+        scratch, source = run(histograms.plan, 1, reads, (scratch,), (source,))
 
         threads, pooled = self._threads_for(bins.n_rows * n_lanes), len(scratch.pool.words) > 0
-        cells = _rows_in(
-            scratch, window.first + np.arange(width), source == histograms.BUILT
-        ) * _cells_per_row(bins)
-        busy = jnp.where(cells * n_lanes > _WORTH_SHARING * 6, threads, 1).astype(np.int32)
+        rows = _rows_in(scratch, window.first + np.arange(width), source == histograms.BUILT)
+        busy = jnp.where(rows * _cells_per_row(bins) * n_lanes > _WORTH_SHARING * 6, threads, 1)
+        n_words = bins.index.n_codes.shape[1] * workspace.padded_words(n_lanes)
         copies = (
-            empty(
-                (threads, pooled * bins.index.room.shape[1] * workspace.padded_words(n_lanes)),
-                "int64",
-            ),
+            empty((threads, pooled * n_words), "int64"),
             empty((threads, pooled * bins.n_bins * n_lanes), "int64"),
             empty((threads,), np.int32),
         )
-        scratch, _, *partial = run(
-            histograms.build, busy, (*table, *nodes, source), (scratch,), copies
-        )
+        reads = bins.layout, bins.cells, bins.index, packed, *nodes, source
+        scratch, _, *partial = run(histograms.build, busy, reads, (scratch,), copies)
+        return work._replace(work=scratch), (source, *partial)
 
-        threads = max(threads, min(self.threads, bins.n_bins * n_outputs // _BINS_PER_THREAD))
-        room = split.describe_search(bins, n_lanes, width, threads)
-        reads = (*table, window, rules, source, *partial)
-        busy = jnp.where(
-            window.size > _WORTH_SHARING // (bins.n_bins * n_outputs), threads, -threads
-        ).astype(np.int32)
-        scratch, _, found = run(split.search_features, busy, reads, (scratch,), room)
+    def best_splits(
+        self, bins: Bins, work: _State, histograms: tuple, window: Window, params: SplitParams
+    ) -> tuple[_State, Splits]:
+        (packed, _, scratch), bins = work, for_histograms(bins)
+        (width, _, k), n_lanes = window.bounds.shape, len(packed.unit.words)
+        threads = min(self.threads, bins.n_bins * k // _BINS_PER_THREAD)
+        threads = max(threads, self._threads_for(bins.n_rows * n_lanes))
+        reads = bins.layout, bins.cells, bins.index, packed, window, params, *histograms
+        writes = split.describe_search(bins, n_lanes, width, threads)
+        busy = jnp.where(window.size > _WORTH_SHARING // (bins.n_bins * k), threads, -threads)
+        scratch, _, found = run(split.search_features, busy, reads, (scratch,), writes)
 
-        index, real = empty((width,), np.int32), window.bounds.dtype
-        splits = Splits(
-            gain=jax.ShapeDtypeStruct((width,), real),
-            feature=index,
-            cut=index,
-            after=index,
-            missing_left=empty((width,), bool),
-            levels=empty((width, bins.level_words), np.uint32),
-            sums=jax.ShapeDtypeStruct((width, 2, 2, n_outputs), real),
+        splits = jax.eval_shape(
+            lambda: Splits.none(width, bins.level_words, k, window.bounds.dtype)
         )
-        reads = (packed.unit, window, rules, found, few_rows)
+        reads = packed.unit, window, params, found, _few_rows(bins)
         scratch, splits = run(split.pick_best, 1, reads, (scratch,), (splits,))
         return work._replace(work=scratch), splits
 
-    def route(
+    def partition(
         self,
         bins: Bins,
         work: _State,
@@ -130,29 +113,20 @@ class CpuKernels:
     ) -> _State:
         threads = self._threads_for(bins.n_rows)
         reads = bins.layout, partition.BinViews.of(bins), node, left, splits
-        n_left = empty((threads, len(node)), np.int32)
-        busy = jnp.where(_rows_in(work.work, node, left > 0) > _WORTH_SHARING, threads, 1).astype(
-            np.int32
-        )
-        room = n_left, _room_for_sides(threads)
-        scratch, n_left, _ = run(partition.separate, busy, reads, (work.work,), room)
+        busy = jnp.where(_rows_in(work.work, node, left > 0) > _WORTH_SHARING, threads, 1)
+        writes = empty((threads, len(node)), np.int32), _sides(threads)
+        scratch, n_left, _ = run(partition.separate, busy, reads, (work.work,), writes)
         (scratch,) = run(partition.gather, busy, (node, left, n_left), (scratch,))
         return work._replace(work=scratch)
 
     def find_leaves(
         self, bins: Bins, work: _State, left: Int[Array, " nodes"], splits: Splits
     ) -> Int[Array, " n"]:
-        reads = (
-            bins.layout,
-            partition.BinViews.of(bins),
-            left,
-            splits,
-            work.work.rows,
-            work.work.nodes,
-        )
+        views, scratch = partition.BinViews.of(bins), work.work
+        reads = bins.layout, views, left, splits, scratch.rows, scratch.nodes, bins.index.n_real
         threads = self._threads_for(bins.n_rows)
-        room = empty((bins.n_rows,), np.int32), _room_for_sides(threads)
-        return run(partition.find_leaves, threads, (*reads, bins.index.n_real), writes=room)[0]
+        writes = empty((bins.n_rows,), np.int32), _sides(threads)
+        return run(partition.find_leaves, threads, reads, writes=writes)[0]
 
     def leaf_sums(
         self, leaf: Int[Array, " n"], values: tuple[Float[Array, "k n"], ...], n_nodes: int
@@ -160,9 +134,8 @@ class CpuKernels:
         n_blocks, k = partition.count_blocks(len(leaf), n_nodes), len(values[0])
         copies = partition.count_copies(len(leaf), n_nodes)
         blocks = empty((n_blocks, k, copies, n_nodes, len(values)), "float64")
-        (blocks,) = run(
-            partition.sum_blocks, min(self.threads, n_blocks), (leaf, values), writes=(blocks,)
-        )
+        threads = min(self.threads, n_blocks)
+        (blocks,) = run(partition.sum_blocks, threads, (leaf, values), writes=(blocks,))
         out = jax.ShapeDtypeStruct((len(values), n_nodes, k), values[0].dtype)
         threads = self._threads_for(n_blocks * n_nodes * k // 4)
         return tuple(run(partition.add_blocks, threads, (blocks,), writes=(out,))[0])
@@ -181,7 +154,7 @@ class CpuKernels:
         return run(predict.walk_task, threads, (forest, matrix), writes=writes)
 
 
-def _room_for_sides(threads: int) -> Any:
+def _sides(threads: int) -> Any:
     return empty((threads, 2 * partition.BLOCK), np.int32)  # the spare half keeps threads apart
 
 

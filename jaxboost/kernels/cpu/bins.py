@@ -5,14 +5,21 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Int, UInt
+from jaxtyping import Bool, Int, Int32, UInt, UInt32
 from scipy import sparse
 
 from jaxboost.data.bins import Bins, Cells, Layout, Matrix, count_rows
-from jaxboost.runtime.arrays import aligned_zeros, is_traced, pad_rows, padded_size, read_only
+from jaxboost.runtime.arrays import (
+    AnyArray,
+    aligned_zeros,
+    is_traced,
+    pad_rows,
+    padded_size,
+    read_only,
+)
 from jaxboost.runtime.cached_jit import cached_jit
 from jaxboost.runtime.ffi import empty, run
-from jaxboost.runtime.intrinsics import FULL_COLUMN, VECTOR, count_below, flat
+from jaxboost.runtime.intrinsics import FULL_BUNDLE, VECTOR, count_below, flat
 from jaxboost.runtime.numba_jit import U, entry, inline, kernel
 from jaxboost.runtime.threads import in_threads, share
 
@@ -27,7 +34,7 @@ LINE = 64  # the one-byte codes in a cache line
 _BUNDLE_BLOCK = 512
 _BLOCK_OF_LONG_ROWS = 16  # whose cache lines compete for a few places in the cache
 _LARGE_COPY = 128 << 20  # bytes
-# What a sparse row and each of its entries cost in a histogram, in dense columns.
+# What a sparse row and each of its entries cost in a histogram, in dense bundles.
 _ROW_COST, _ENTRY_COST = 16, 2
 _ROWS_PER_CODE = 32  # a joint histogram pays only if it has far fewer cells than there are rows
 
@@ -137,23 +144,17 @@ def _assign_sparse(
 
 
 class ByColumn(NamedTuple):
-    """A sparse table's entries, feature by feature.
+    """A sparse table's entries, feature by feature."""
 
-    Attributes:
-        start: `(features + 1,)` int32 positions of each feature's entries.
-        rows: `(entries,)` uint32, ascending within a feature.
-        bins: `(entries,)` int32 on the axis of all bins.
-    """
-
-    start: Any
-    rows: Any
-    bins: Any
+    start: Int32[AnyArray, " f+1"]  # the positions of each feature's entries
+    rows: UInt32[AnyArray, " entries"]  # ascending within a feature
+    bins: Int32[AnyArray, " entries"]  # on the axis of all bins
 
 
 class Unusual(NamedTuple):
     """The cells of a dense table that are not in their feature's `usual` bin, as sparse `cells`."""
 
-    usual: Any
+    usual: Int32[AnyArray, " f"]
     cells: Cells
 
 
@@ -238,28 +239,20 @@ def _list(
 
 
 class Bundles(NamedTuple):
-    """A column's code is the sum of its features' bins times their strides.
+    """The bins by row, with features of few bins bundled into one byte.
 
-    Attributes:
-        by_row: `(rows, columns)` codes, padded so that a row crosses few cache lines. Empty if
-            sparse, where each feature is its own column.
-        column: `(features,)` int32.
-        stride: `(features,)` int32. Within a column, an earlier feature has the larger one.
-        start: `(columns + 1,)` int32, each column's first place on the axis of all codes.
-        room: An empty array whose second axis is at least as long as that of all codes.
-        n_real: The number of rows before padding.
-        by_column: Empty unless the table is sparse and was known before tracing.
-        unusual: If it is not None, histograms read this as a sparse table, and `by_row` is empty.
+    A bundle's code is the sum of its features' bins times their strides. In a sparse table each
+    feature is its own bundle, and `by_row` is empty.
     """
 
-    by_row: Any
-    column: Any
-    stride: Any
-    start: Any
-    room: Any
-    n_real: Any
-    by_column: ByColumn
-    unusual: Unusual | None
+    by_row: UInt[AnyArray, "n bundles"]  # padded so that a row crosses few cache lines
+    bundle: Int32[AnyArray, " f"]
+    stride: Int32[AnyArray, " f"]  # within a bundle, an earlier feature has the larger one
+    start: Int32[AnyArray, " bundles+1"]  # each bundle's first place on the axis of all codes
+    n_codes: Bool[AnyArray, "0 codes"]  # its shape bounds the length of that axis
+    n_real: Int32[AnyArray, ""]  # the number of rows before padding
+    by_column: ByColumn  # empty unless the table is sparse and was known before tracing
+    unusual: Unusual | None  # if there is one, histograms read it as a sparse table
 
     def by_feature(self, n_features: int) -> Any:
         """For a table that `drop_copy` has left with only these."""
@@ -267,7 +260,7 @@ class Bundles(NamedTuple):
 
 
 def drop_copy(bins: Bins) -> Bins:
-    """Keep a large table only by row, if its columns are its features. Routing is then slower."""
+    """Keep a large table only by row, if its bundles are its features. Routing is then slower."""
     by_feature = bins.cells.by_feature
     if bins.index.by_row.nbytes < _LARGE_COPY or len(bins.index.start) != len(bins.layout.start):
         return bins
@@ -283,39 +276,38 @@ def for_histograms(bins: Bins) -> Bins:
 
 def bundle_features(layout: Layout, cells: Cells, n_real: int, threads: int) -> Bundles:
     n_features, (_, n_rows) = len(layout.n_values), cells.by_feature.shape
-    room, start = len(layout.edges.words), layout.start
-    column, stride = np.arange(n_features, dtype=np.int32), np.ones(n_features, np.int32)
-    dense, columns, unusual = cells.by_feature, NO_COLUMNS, None
-    if n_rows and not is_traced(start):
-        shared = _choose_bundles(np.diff(start), min(FULL_COLUMN, n_rows // _ROWS_PER_CODE))
+    n_codes, start, known = len(layout.edges.words), layout.start, not is_traced(layout.start)
+    bundle, stride = np.arange(n_features, dtype=np.int32), np.ones(n_features, np.int32)
+    columns, unusual = NO_COLUMNS, None
+    if known and not n_rows and not is_traced(cells):
+        columns = by_column(layout, cells)
+    if known and n_rows:
+        bundled = _choose_bundles(np.diff(start), min(FULL_BUNDLE, n_rows // _ROWS_PER_CODE))
         if not is_traced(cells):
-            most = _entries_worth_listing(dense, n_columns=len(shared[2]) - 1)
+            most = _entries_worth_listing(cells.by_feature, n_bundles=len(bundled[2]) - 1)
             unusual = find_unusual(layout, cells, n_real, most, threads)
         if unusual is None:
-            column, stride, start = shared
-            room = max(room, -(-int(start[-1]) // 1024) * 1024)
-        else:
-            dense = unusual.cells.by_feature
-    elif not n_rows and not is_traced((start, cells)):
-        columns = by_column(layout, cells)
-    by_row = _transpose(dense, column, stride, _row_length(len(start) - 1), threads)
-    room = np.zeros((0, room), bool)
-    return Bundles(by_row, column, stride, start, room, np.int32(n_real), columns, unusual)
+            bundle, stride, start = bundled
+            n_codes = max(n_codes, -(-int(start[-1]) // 1024) * 1024)
+    dense = (cells if unusual is None else unusual.cells).by_feature
+    by_row = _transpose(dense, bundle, stride, _row_length(len(start) - 1), threads)
+    sizes = np.zeros((0, n_codes), bool), np.array(n_real, np.int32)
+    return Bundles(by_row, bundle, stride, start, *sizes, columns, unusual)
 
 
-def _entries_worth_listing(by_feature: Any, n_columns: int) -> float:
-    """The most in a row that beat its dense columns, and that add little to a large table."""
-    quicker = (n_columns - _ROW_COST) / _ENTRY_COST
+def _entries_worth_listing(by_feature: Any, n_bundles: int) -> float:
+    """The most in a row that beat its dense bundles, and that add little to a large table."""
+    quicker = (n_bundles - _ROW_COST) / _ENTRY_COST
     return quicker if by_feature.nbytes < _LARGE_COPY else min(quicker, len(by_feature) / 8)
 
 
-def _row_length(n_columns: int) -> int:
-    aligned = min(1 << (n_columns - 1).bit_length(), -(-n_columns // LINE) * LINE)
-    return aligned if aligned <= max(16, 1.25 * n_columns) else n_columns
+def _row_length(n_bundles: int) -> int:
+    aligned = min(1 << (n_bundles - 1).bit_length(), -(-n_bundles // LINE) * LINE)
+    return aligned if aligned <= max(16, 1.25 * n_bundles) else n_bundles
 
 
 def _choose_bundles(n_bins: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Fill each column with the largest feature left, then the smallest ones that still fit."""
+    """Fill each bundle with the largest feature left, then the smallest ones that still fit."""
     order, members = np.argsort(n_bins, kind="stable").tolist(), []
     n_bins, smallest = n_bins.tolist(), 0
     while smallest < len(order):
@@ -325,38 +317,38 @@ def _choose_bundles(n_bins: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndar
             features.append(order[smallest])
             size, smallest = size * n_bins[order[smallest]], smallest + 1
         members.append(sorted(features))
-    column, stride = np.empty((2, len(n_bins)), np.int32)
+    bundle, stride = np.empty((2, len(n_bins)), np.int32)
     start = [0]
     for index, features in enumerate(sorted(members)):
         size = 1
         for feature in reversed(features):
-            column[feature], stride[feature] = index, size
+            bundle[feature], stride[feature] = index, size
             size *= n_bins[feature]
-        # Full columns take fewer passes, and the cells that they waste only have to be cleared.
-        filled = limit == FULL_COLUMN and (size > FULL_COLUMN // 2 or len(members) <= LINE)
-        start.append(start[-1] + max(size, filled * FULL_COLUMN))
-    return column, stride, np.array(start, np.int32)
+        # Full bundles take fewer passes, and the cells that they waste only have to be cleared.
+        filled = limit == FULL_BUNDLE and (size > FULL_BUNDLE // 2 or len(members) <= LINE)
+        start.append(start[-1] + max(size, filled * FULL_BUNDLE))
+    return bundle, stride, np.array(start, np.int32)
 
 
 @cached_jit(static_argnums=(3, 4))
-def _transpose(by_feature: Any, column: Any, stride: Any, n_columns: int, threads: int) -> Any:
-    by_row = empty((by_feature.shape[1], n_columns), by_feature.dtype)
-    return run(_join, threads, (by_feature, column, stride), writes=(by_row,))[0]
+def _transpose(by_feature: Any, bundle: Any, stride: Any, n_bundles: int, threads: int) -> Any:
+    by_row = empty((by_feature.shape[1], n_bundles), by_feature.dtype)
+    return run(_join, threads, (by_feature, bundle, stride), writes=(by_row,))[0]
 
 
 @kernel
 def _join(
-    thread: int, threads: int, by_feature: Any, column: Any, stride: Any, by_row: Any
+    thread: int, threads: int, by_feature: Any, bundle: Any, stride: Any, by_row: Any
 ) -> None:
     begin, end = share(len(by_row), thread, threads)
-    n_columns = by_row.shape[1]
-    size = _BUNDLE_BLOCK if n_columns <= LINE else _BLOCK_OF_LONG_ROWS
+    n_bundles = by_row.shape[1]
+    size = _BUNDLE_BLOCK if n_bundles <= LINE else _BLOCK_OF_LONG_ROWS
     for first in range(begin, end, size):
         block = by_row[first : min(first + size, end)]
         codes = flat(block)
         for i in range(len(codes)):
             codes[U(i)] = 0
         for feature in range(len(by_feature)):
-            bins, at, step = by_feature[feature, first:], column[feature], stride[feature]
+            bins, at, step = by_feature[feature, first:], bundle[feature], stride[feature]
             for i in range(len(block)):
-                codes[U(i * n_columns + at)] += bins[U(i)] * step
+                codes[U(i * n_bundles + at)] += bins[U(i)] * step

@@ -18,7 +18,7 @@ from jaxboost.kernels.cpu.workspace import (
     word_offset,
 )
 from jaxboost.runtime.intrinsics import (
-    FULL_COLUMN,
+    FULL_BUNDLE,
     FULL_GROUP,
     GROUP,
     add_rows,
@@ -116,7 +116,7 @@ def build(
     threads: int,
     layout: Layout,
     cells: Cells,
-    columns: Bundles,
+    bundles: Bundles,
     packed: Packed,
     first: int,
     count: int,
@@ -139,8 +139,8 @@ def build(
         partial_node[other] = -1
     n_lanes, narrow = len(packed.unit), packed.narrow[0]
     n_words, width = word_layout(n_lanes, narrow)
-    scratch = local[thread, : -(-n_words // width) * width * columns.start[-1]]
-    same_bins = len(columns.start) == len(layout.start) and columns.start[-1] == layout.start[-1]
+    scratch = local[thread, : -(-n_words // width) * width * bundles.start[-1]]
+    same_bins = len(bundles.start) == len(layout.start) and bundles.start[-1] == layout.start[-1]
     # Then the words lie just as the histogram does.
     direct, passed = same_bins and width == n_lanes and not narrow, 0
     for i in range(count):
@@ -160,11 +160,11 @@ def build(
         for at in range(0, len(rows), run):
             _clear(scratch[: 0 if direct else len(scratch)])
             if len(cells.row_start):
-                _add_sparse(cells, rows[at : at + run], packed, columns.start[-1], target)
+                _add_sparse(cells, rows[at : at + run], packed, bundles.start[-1], target)
             else:
-                _add_dense(columns, rows, at, min(at + run, len(rows)), packed, target)
+                _add_dense(bundles, rows, at, min(at + run, len(rows)), packed, target)
             if not direct:
-                _flush(layout, columns, scratch, n_lanes, narrow, histogram)
+                _flush(layout, bundles, scratch, n_lanes, narrow, histogram)
 
 
 @inline
@@ -175,20 +175,20 @@ def _clear(words: Any) -> None:
 
 @kernel
 def _add_dense(
-    columns: Bundles, rows: Any, begin: int, end: int, packed: Packed, scratch: Any
+    bundles: Bundles, rows: Any, begin: int, end: int, packed: Packed, scratch: Any
 ) -> None:
     """Add `rows[begin:end]`: a cache line of each at a time, in blocks that stay in the cache."""
-    (n, stride), start = columns.by_row.shape, columns.start
-    codes, n_columns = flat(columns.by_row), len(start) - 1
+    (n, stride), start = bundles.by_row.shape, bundles.start
+    codes, n_bundles = flat(bundles.by_row), len(start) - 1
     n_words, width = word_layout(len(packed.unit), packed.narrow[0])
     size = _BLOCK_ROWS * width
-    for first in range(0, n_columns, LINE):
-        count, group = min(LINE, n_columns - first), GROUP if width > 1 else FULL_GROUP
-        for column in range(first, first + count):
-            if start[column + 1] - start[column] != FULL_COLUMN:
+    for first in range(0, n_bundles, LINE):
+        count, group = min(LINE, n_bundles - first), GROUP if width > 1 else FULL_GROUP
+        for bundle in range(first, first + count):
+            if start[bundle + 1] - start[bundle] != FULL_BUNDLE:
                 group = GROUP
         n_groups = -(-count // group)
-        for row in rows[begin : begin + (size if begin == 0 or n_columns > LINE else 0)]:
+        for row in rows[begin : begin + (size if begin == 0 or n_bundles > LINE else 0)]:
             prefetch(codes, row * stride + first + count - 1)
             prefetch(packed.words, row * width)
         for at in range(begin, end, size):
@@ -230,22 +230,22 @@ def _add_sparse(cells: Cells, rows: Any, packed: Packed, n_bins: int, scratch: A
 
 @kernel
 def _flush(
-    layout: Layout, columns: Bundles, scratch: Any, n_lanes: int, narrow: bool, histogram: Any
+    layout: Layout, bundles: Bundles, scratch: Any, n_lanes: int, narrow: bool, histogram: Any
 ) -> None:
-    """Add the columns' sums to the features' histograms, one int64 for each lane."""
+    """Add the bundles' sums to the features' histograms, one int64 for each lane."""
     n_words, width = word_layout(n_lanes, narrow)
     for first in range(0, n_words, width):
-        words, count = scratch[word_offset(first, columns.start[-1]) :], min(width, n_words - first)
-        for feature in range(len(columns.column)):
-            codes = words[columns.start[columns.column[feature]] * width :]
-            target, stride = histogram[layout.start[feature] * n_lanes :], columns.stride[feature]
+        words, count = scratch[word_offset(first, bundles.start[-1]) :], min(width, n_words - first)
+        for feature in range(len(bundles.bundle)):
+            codes = words[bundles.start[bundles.bundle[feature]] * width :]
+            target, stride = histogram[layout.start[feature] * n_lanes :], bundles.stride[feature]
             n_bins = layout.start[feature + 1] - layout.start[feature]
             if stride == width == 1:  # as constants, these let the loop vectorise
                 for b in range(n_bins):
                     add_word(target, 2 * b, 0, codes[U(b)], True)
                 continue
             # Each run of `stride` codes is one bin. Folded onto the first run, they leave the
-            # histogram of the column's remaining features.
+            # histogram of the bundle's remaining features.
             for b in range(n_bins):
                 run = codes[b * stride * width :]
                 for j in range(count):
@@ -281,7 +281,7 @@ def _add_row(
 def list_dense(
     layout: Layout,
     by_feature: Any,
-    columns: Bundles,
+    bundles: Bundles,
     packed: Packed,
     rows: Any,
     feature: int,
@@ -290,13 +290,13 @@ def list_dense(
 ) -> None:
     n, n_lanes, narrow = by_feature.shape[1], len(packed.unit), packed.narrow[0]
     bins, step = flat(by_feature)[feature * n :], 1
-    column = columns.column[feature]
-    n_codes = columns.start[column + 1] - columns.start[column]
+    bundle = bundles.bundle[feature]
+    n_codes = bundles.start[bundle + 1] - bundles.start[bundle]
     alone = n_codes == layout.start[feature + 1] - layout.start[feature]
-    alone |= len(columns.start) == len(layout.start)
+    alone |= len(bundles.start) == len(layout.start)
     # A few rows' cache lines serve every feature.
     if alone and (64 * len(rows) < n or not len(by_feature)):
-        bins, step = flat(columns.by_row)[column:], columns.by_row.shape[1]
+        bins, step = flat(bundles.by_row)[bundle:], bundles.by_row.shape[1]
     if n_lanes == 2:  # as a constant, this unrolls the commonest case
         for row in rows:
             _add_row(cells, occupied, bins[U(row * step)], packed.words, row, n, 2, narrow)

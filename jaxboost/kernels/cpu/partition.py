@@ -3,10 +3,12 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Int32, UInt
 
 from jaxboost.data.bins import Bins, Layout
 from jaxboost.kernels.cpu.bins import ByColumn
 from jaxboost.kernels.cpu.workspace import BEGIN, END, LEFT, PARENT, SLOT, Workspace, node_size
+from jaxboost.runtime.arrays import AnyArray
 from jaxboost.runtime.intrinsics import CAN_COMPRESS, VECTOR, add_pair, flat, part_vector, prefetch
 from jaxboost.runtime.numba_jit import U, inline, kernel
 from jaxboost.runtime.threads import share
@@ -25,10 +27,10 @@ _ROWS_PER_SUM = 32
 class BinViews(NamedTuple):
     """`Cells`, with a dense table's bins by feature or by row, and a sparse one's by both."""
 
-    dense: Any
-    by_row: Any
-    row_start: Any
-    entries: Any
+    dense: UInt[AnyArray, "f n"]  # or the reverse, if `by_row`
+    by_row: np.bool_
+    row_start: Int32[AnyArray, " n+1"]
+    entries: Int32[AnyArray, " entries"]
     by_column: ByColumn
 
     @classmethod
@@ -345,7 +347,7 @@ def _descend(
 
 
 def count_blocks(n_rows: int, n_nodes: int) -> int:
-    """Each block of rows has its own sums. Together they take less room than the rows."""
+    """Each block of rows has its own sums. Together they take less memory than the rows."""
     return max(1, min(128, n_rows // max(8192, _ROWS_PER_SUM * n_nodes)))
 
 

@@ -3,64 +3,53 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Float64, Int32, Int64, UInt32
 
 from jaxboost.runtime.arrays import ratio
 from jaxboost.runtime.intrinsics import opaque
 from jaxboost.runtime.numba_jit import U, inline, kernel
 from jaxboost.runtime.sorting import sort_by
-from jaxboost.tree.gain import RARE_LEVEL, free_score, jitter_place, level_effect, split_score
+from jaxboost.tree.gain import RARE_LEVEL, criterion, jitter_place, level_effect, split_score
 from jaxboost.tree.protocol import SplitParams
 
-# Places in `Best.split`.
+# Places in `BestSplit.split`.
 FEATURE, CUT, AFTER, MISSING_LEFT = range(4)
 
 _QUICK_TRIES = 2
 
 
 class Scratch(NamedTuple):
-    """One thread's room for one feature.
+    """One thread's memory for one feature."""
 
-    Attributes:
-        cells: Flat int64, as `(bins, lanes)`, for listed nodes.
-        occupied: int64 bits, one for each of `cells`.
-        bins: `(3, widest)` int32: every bin, the listed bins, and the levels in order.
-        prefix: `(lanes, widest)` int64 running sums.
-        scores: `(widest,)` float64.
-        jittered: The same with the jitter, and -inf for cuts that are out.
-        missing: `(lanes,)` int64 sums of the rows that go where missing values go.
-    """
-
-    cells: Any
-    occupied: Any
-    bins: Any
-    prefix: Any
-    scores: Any
-    jittered: Any
-    missing: Any
+    cells: Int64[np.ndarray, " bins*lanes"]  # for listed nodes
+    occupied: Int64[np.ndarray, " words"]  # a bit for each of those bins
+    bins: Int32[np.ndarray, "3 widest"]  # every bin, the listed bins, and the levels in order
+    prefix: Int64[np.ndarray, "lanes widest"]  # running sums
+    scores: Float64[np.ndarray, " widest"]
+    jittered: Float64[np.ndarray, " widest"]  # with the jitter, and -inf for cuts that are out
+    missing: Int64[np.ndarray, " lanes"]  # sums of the rows that go where missing values go
 
 
 class Node(NamedTuple):
-    """`total` is `(lanes,)` int64 in steps of `unit`, and `bounds` is `(2, outputs)`."""
-
-    number: Any
-    total: Any
-    unit: Any
-    bounds: Any
+    number: int
+    total: Int64[np.ndarray, " lanes"]  # in steps of `unit`
+    unit: Float64[np.ndarray, " lanes"]
+    bounds: Float[np.ndarray, "2 k"]
 
 
 class BestSplit(NamedTuple):
-    """The best split so far: the score to beat, the split, its left sums and its set of levels."""
+    """The best split so far."""
 
-    score: Any
-    split: Any
-    left: Any
-    levels: Any
+    score: Float64[np.ndarray, " 1"]  # to beat
+    split: Int32[np.ndarray, " 4"]
+    left: Int64[np.ndarray, " lanes"]  # the left child's sums
+    levels: UInt32[np.ndarray, " words"]
 
 
 @inline
-def terms(rules: SplitParams, node: Node, k: int) -> tuple[float, float, float, float]:
+def terms(params: SplitParams, node: Node, k: int) -> tuple[float, float, float, float]:
     low, high = np.float64(node.bounds[0, k]), np.float64(node.bounds[1, k])
-    return np.float64(rules.l1), np.float64(rules.l2[k]), low, high
+    return np.float64(params.l1), np.float64(params.l2[k]), low, high
 
 
 @inline
@@ -79,7 +68,7 @@ def scan_feature(
     n_values: int,
     categorical: bool,
     node: Node,
-    rules: SplitParams,
+    params: SplitParams,
     scratch: Scratch,
     best: BestSplit,
 ) -> None:
@@ -90,8 +79,8 @@ def scan_feature(
         missing[lane] = cells[U(n_values * n_lanes + lane)] if has_missing_bin else 0
     bins = bins[: len(bins) - has_missing_bin]
     if categorical:
-        bins = scratch.bins[2, : _order_levels(cells, bins, node, rules, scratch)]
-        handicap = rules.level_cost * max(0, len(bins) - 2)
+        bins = scratch.bins[2, : _order_levels(cells, bins, node, params, scratch)]
+        handicap = params.level_cost * max(0, len(bins) - 2)
     for lane in range(0, n_lanes, 2):
         even, odd = scratch.prefix[lane], scratch.prefix[lane + 1]
         if n_lanes == 2 and not categorical and len(bins) == n_values:  # as constants, for speed
@@ -102,14 +91,14 @@ def scan_feature(
     any_missing = not _is_empty(missing, 0, n_lanes)
     for missing_left in range(1 + any_missing):
         scores = scratch.scores[: len(bins)]
-        _score_cuts(feature, missing_left, node, rules, scratch, scores)
+        _score_cuts(feature, missing_left, node, params, scratch, scores)
         to_beat, contenders = best.score[0] + handicap, 0
         for j in range(len(scores)):  # this vectorises, and most features stop at it
             contenders += scores[U(j)] > to_beat
         if not contenders:
             continue
-        jitter = rules.jitter[: 0 if categorical else len(rules.jitter)]
-        winner = _choose_cut(bins, feature, missing_left, jitter, node, rules, scratch)
+        jitter = params.jitter[: 0 if categorical else len(params.jitter)]
+        winner = _choose_cut(bins, feature, missing_left, jitter, node, params, scratch)
         if winner < 0 or scores[winner] <= to_beat:
             continue
         best.score[0] = scores[winner] - handicap
@@ -118,7 +107,7 @@ def scan_feature(
         after = winner + 1
         while after < len(bins) and _is_empty(cells, bins[after], n_lanes):
             after += 1
-        left_cover, right_cover = _covers(winner, missing_left, node, rules, scratch)
+        left_cover, right_cover = _covers(winner, missing_left, node, params, scratch)
         side = missing_left if any_missing else left_cover > right_cover
         best.split[FEATURE], best.split[CUT], best.split[MISSING_LEFT] = feature, bins[winner], side
         best.split[AFTER] = bins[after] if after < len(bins) else n_values
@@ -147,7 +136,7 @@ def _choose_cut(
     missing_left: int,
     jitter: Any,
     node: Node,
-    rules: SplitParams,
+    params: SplitParams,
     scratch: Scratch,
 ) -> int:
     """The first allowed cut with the highest jittered score, or -1. Most of it vectorises."""
@@ -164,13 +153,13 @@ def _choose_cut(
         jittered[U(j)] += jitter[U(jitter_place(node.number, feature, bins[U(j)]))]
     winner = _first_highest(jittered)
     for _ in range(_QUICK_TRIES):  # the highest is nearly always allowed
-        if winner < 0 or _is_allowed(winner, missing_left, node, rules, scratch):
+        if winner < 0 or _is_allowed(winner, missing_left, node, params, scratch):
             return winner
         jittered[winner] = -np.inf
         winner = _first_highest(jittered)
     winner, highest = -1, -np.inf
     for j in range(len(bins)):
-        if jittered[U(j)] > highest and _is_allowed(j, missing_left, node, rules, scratch):
+        if jittered[U(j)] > highest and _is_allowed(j, missing_left, node, params, scratch):
             winner, highest = j, jittered[U(j)]
     return winner
 
@@ -189,25 +178,25 @@ def _first_highest(values: Any) -> int:
 
 @inline
 def _score_cuts(
-    feature: int, missing_left: int, node: Node, rules: SplitParams, scratch: Scratch, scores: Any
+    feature: int, missing_left: int, node: Node, params: SplitParams, scratch: Scratch, scores: Any
 ) -> None:
-    n_outputs, last = len(rules.l2), len(scores) - 1
+    n_outputs, last = len(params.l2), len(scores) - 1
     scores = scratch.scores[: (len(scores) + 7) & -8]  # whole vectors leave no slow remainder
     for j in range(len(scores)):
         scores[U(j)] = 0.0
     for k in range(n_outputs):
         c = n_outputs + k
-        direction = np.float64(rules.monotone[feature, k]) if len(rules.monotone) else 0.0
+        direction = np.float64(params.monotone[feature, k]) if len(params.monotone) else 0.0
         g, g_total, g_unit = scratch.prefix[k], node.total[k], node.unit[k]
         h, h_total, h_unit = scratch.prefix[c], node.total[c], node.unit[c]
         g_extra, h_extra = missing_left * scratch.missing[k], missing_left * scratch.missing[c]
-        l1, l2, low, high = limits = terms(rules, node, k)
+        l1, l2, low, high = limits = terms(params, node, k)
         if l1 == 0 and direction == 0 and low == -np.inf and high == np.inf:
             for j in range(len(scores)):
                 g_left, h_left = g[U(j)] + g_extra, h[U(j)] + h_extra
                 g_right, h_right = g_total - g_left, h_total - h_left
-                score = free_score(g_left * g_unit, h_left * h_unit, l2)
-                scores[U(j)] += score + free_score(g_right * g_unit, h_right * h_unit, l2)
+                score = criterion(g_left * g_unit, h_left * h_unit, l2)
+                scores[U(j)] += score + criterion(g_right * g_unit, h_right * h_unit, l2)
             continue
         for j in range(len(scores)):
             g_left, h_left = g[U(j)] + g_extra, h[U(j)] + h_extra
@@ -220,48 +209,48 @@ def _score_cuts(
 
 @inline
 def _covers(
-    j: int, missing_left: int, node: Node, rules: SplitParams, scratch: Scratch
+    j: int, missing_left: int, node: Node, params: SplitParams, scratch: Scratch
 ) -> tuple[float, float]:
     left = right = 0.0
-    for k in range(len(rules.l2)):
-        lane = len(rules.l2) + k
+    for k in range(len(params.l2)):
+        lane = len(params.l2) + k
         h = scratch.prefix[lane, j] + missing_left * scratch.missing[lane]
-        left += h * node.unit[lane] * rules.cover_weight[k]
-        right += (node.total[lane] - h) * node.unit[lane] * rules.cover_weight[k]
+        left += h * node.unit[lane] * params.cover_weight[k]
+        right += (node.total[lane] - h) * node.unit[lane] * params.cover_weight[k]
     return left, right
 
 
 @inline
 def _is_allowed(
-    j: int, missing_left: int, node: Node, rules: SplitParams, scratch: Scratch
+    j: int, missing_left: int, node: Node, params: SplitParams, scratch: Scratch
 ) -> bool:
-    lane = 2 * len(rules.l2)
+    lane = 2 * len(params.l2)
     if lane < len(node.total):
         n_left = scratch.prefix[lane, j] + missing_left * scratch.missing[lane]
-        if min(n_left, node.total[lane] - n_left) < rules.min_rows:
+        if min(n_left, node.total[lane] - n_left) < params.min_rows:
             return False
-    least = min(_covers(j, missing_left, node, rules, scratch))
-    return least >= rules.min_cover and least > 0
+    least = min(_covers(j, missing_left, node, params, scratch))
+    return least >= params.min_cover and least > 0
 
 
 @inline
-def _effect(cells: Any, level: int, k: int, node: Node, rules: SplitParams) -> tuple[float, float]:
-    own, c, cell = U(k), U(len(rules.l2) + k), U(level * len(node.total))
+def _effect(cells: Any, level: int, k: int, node: Node, params: SplitParams) -> tuple[float, float]:
+    own, c, cell = U(k), U(len(params.l2) + k), U(level * len(node.total))
     g, h = cells[cell + own] * node.unit[own], cells[cell + c] * node.unit[c]
     node_g, node_h = node.total[own] * node.unit[own], node.total[c] * node.unit[c]
-    return level_effect(g, h, node_g, node_h, np.float64(rules.average[own]))
+    return level_effect(g, h, node_g, node_h, np.float64(params.mean_hessian[own]))
 
 
 @kernel
-def _order_levels(cells: Any, bins: Any, node: Node, rules: SplitParams, scratch: Scratch) -> int:
+def _order_levels(cells: Any, bins: Any, node: Node, params: SplitParams, scratch: Scratch) -> int:
     """Pool rare levels with missing values. List the rest, by the output they best explain."""
-    n_lanes, n_outputs, m = len(node.total), len(rules.l2), 0
+    n_lanes, n_outputs, m = len(node.total), len(params.l2), 0
     rows = scratch.scores[: len(bins)]
     for j in range(len(bins)):
         rows[U(j)] = 0.0
     for k in range(n_outputs):
         curvature, unit = cells[n_outputs + k :], node.unit[n_outputs + k]
-        average = np.float64(rules.average[k])
+        average = np.float64(params.mean_hessian[k])
         for j in range(len(bins)):
             rows[U(j)] += ratio(curvature[U(bins[U(j)] * n_lanes)] * unit, average)
     listed, least = scratch.bins[2], RARE_LEVEL * n_outputs
@@ -277,10 +266,10 @@ def _order_levels(cells: Any, bins: Any, node: Node, rules: SplitParams, scratch
     for k in range(n_outputs if n_outputs > 1 else 0):
         explained = 0.0
         for level in levels:
-            explained += _effect(cells, level, k, node, rules)[1]
+            explained += _effect(cells, level, k, node, params)[1]
         if explained > most:
             chosen, most = k, explained
     for j in range(m):
-        scratch.scores[U(j)] = _effect(cells, levels[U(j)], chosen, node, rules)[0]
+        scratch.scores[U(j)] = _effect(cells, levels[U(j)], chosen, node, params)[0]
     sort_by(levels, scratch.scores, scratch.prefix[0], scratch.prefix[1])
     return m

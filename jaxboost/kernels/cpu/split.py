@@ -78,11 +78,11 @@ def _first_feature(start: Any, run: int, runs: int) -> int:
 
 
 @inline
-def _own_score(node: Node, rules: SplitParams) -> float:
-    score, n_outputs = 0.0, len(rules.l2)
+def _own_score(node: Node, params: SplitParams) -> float:
+    score, n_outputs = 0.0, len(params.l2)
     for k in range(n_outputs):
         g, h = node.total[k] * node.unit[k], node.total[n_outputs + k] * node.unit[n_outputs + k]
-        score += leaf_score(g, h, *terms(rules, node, k))
+        score += leaf_score(g, h, *terms(params, node, k))
     return score
 
 
@@ -92,10 +92,10 @@ def search_features(
     threads: int,
     layout: Layout,
     table: Cells,
-    columns: Bundles,
+    bundles: Bundles,
     packed: Packed,
     window: Window,
-    rules: SplitParams,
+    params: SplitParams,
     source: Any,
     partial: Any,
     partial_node: Any,
@@ -130,7 +130,7 @@ def search_features(
         best = BestSplit(
             found.score[run, i], found.split[run, i], found.left[run, i], found.levels[run, i]
         )
-        own = _own_score(node, rules)
+        own = _own_score(node, params)
         best.score[0], best.split[FEATURE] = own + ROUNDING * abs(own), -1
         rows = work.rows[work.nodes[index, BEGIN] : work.nodes[index, END]]
         allowed = window.allowed[i if len(window.allowed) > 1 else 0]
@@ -154,7 +154,7 @@ def search_features(
                     list_dense(
                         layout,
                         table.by_feature,
-                        columns,
+                        bundles,
                         packed,
                         rows,
                         feature,
@@ -174,7 +174,7 @@ def search_features(
             if sparse:
                 _fill_absent(cells, bins, len(bins) == n_bins, layout.absent[feature], node.total)
             n_values, categorical = layout.n_values[feature], layout.categorical[feature]
-            scan_feature(cells, bins, feature, n_values, categorical, node, rules, scratch, best)
+            scan_feature(cells, bins, feature, n_values, categorical, node, params, scratch, best)
 
 
 @inline
@@ -214,14 +214,14 @@ def pick_best(
     threads: int,
     unit: Any,
     window: Window,
-    rules: SplitParams,
+    params: SplitParams,
     found: BestSplit,
     few_rows: float,
     work: Workspace,
     splits: Splits,
 ) -> None:
     """Choose among the runs of features, and free the histograms that no child will use."""
-    n_outputs = len(rules.l2)
+    n_outputs = len(params.l2)
     for i in range(len(splits.gain)):
         index, chosen = window.first + i, -1
         for run in range(len(found.score) if i < window.size else 0):
@@ -251,7 +251,7 @@ def pick_best(
         if not exists:
             continue
         total, left = work.sums[index, 0], found.left[chosen, i]
-        own = _own_score(Node(index, total, unit, window.bounds[i]), rules)
+        own = _own_score(Node(index, total, unit, window.bounds[i]), params)
         splits.gain[i] = found.score[chosen, i, 0] - own
         for lane in range(len(unit)):
             work.sums[index, 1, lane] = left[lane]

@@ -1,9 +1,14 @@
-"""The tops of a forest's trees, as tests on bytes: what `sweep` runs."""
+"""Scoring many rows: each split near the top of a tree is put to a block of rows at once.
+
+That asks far more questions than following each row's own path, but they are comparisons of bytes,
+dozens to an instruction, with no branch and no scattered load. Rows that are not in a leaf after
+those splits walk the rest of the way.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, UInt8
+from jaxtyping import Bool, Float, Float64, Int, Int32, UInt8, UInt32
 
 from jaxboost.data.bins import Matrix
 from jaxboost.kernels.cpu.predict import add_leaves, clear, descend
@@ -22,31 +27,20 @@ class Plan(NamedTuple):
     holds that rank less a base, clipped to a byte. A categorical lane has the answers to eight
     splits as bits. A row starts a tree in place 0. The tree's `j`th test moves it to place `j + 1`
     if it is in the test's place and `lane & mask > limit`; a left child keeps its parent's place.
-
-    Attributes:
-        feature: `(columns,)`. The numeric ones come first, in ascending order.
-        first_edge: `(numeric columns + 1,)` positions in `edges`.
-        edges: Each numeric column's thresholds as a full binary search tree, padded with infinity.
-            Its root is at 1, and the children of `i` are at `2i` and `2i + 1`.
-        first_lane: `(columns + 1,)`.
-        base: `(numeric lanes,)`.
-        missing: `(numeric lanes,)`, the byte of a missing value.
-        answers: `(categorical lanes, levels + 1)`. The last is for any other value.
-        first_test: `(trees + 1,)` positions in `tests`.
-        tests: `(tests, 4)` uint32: the lane, then the mask, limit and place in every byte.
-        exits: `(tests + trees,)` the node, counted from its root, in each place of each tree.
     """
 
-    feature: Any
-    first_edge: Any
-    edges: Any
-    first_lane: Any
-    base: Any
-    missing: Any
-    answers: Any
-    first_test: Any
-    tests: Any
-    exits: Any
+    feature: Int[np.ndarray, " columns"]  # the numeric ones come first, in ascending order
+    first_edge: Int[np.ndarray, " numeric_columns+1"]  # positions in `edges`
+    # Each numeric column's thresholds as a full binary search tree, padded with infinity. Its root
+    # is at 1, and the children of `i` are at `2i` and `2i + 1`.
+    edges: Float64[np.ndarray, " edges"]
+    first_lane: Int[np.ndarray, " columns+1"]
+    base: Int32[np.ndarray, " numeric_lanes"]
+    missing: UInt8[np.ndarray, " numeric_lanes"]  # the byte of a missing value
+    answers: UInt8[np.ndarray, "other_lanes levels+1"]  # the last is for any other value
+    first_test: Int[np.ndarray, " trees+1"]  # positions in `tests`
+    tests: UInt32[np.ndarray, "tests 4"]  # the lane, then the mask, limit and place in every byte
+    exits: UInt32[np.ndarray, " tests+trees"]  # the node, from its root, in each place of each tree
 
 
 def plan_sweep(forest: Forest) -> Plan:
@@ -106,11 +100,11 @@ def _rank(
     pairs, pair = np.unique(column << 32 | value, return_inverse=True)
     owner = pairs >> 32
     first = np.searchsorted(owner, np.arange(len(features) + 1))
-    rank, room = np.arange(len(pairs)) - first[owner], 1 << np.frexp(np.diff(first))[1].astype(int)
-    first_edge = np.append(0, np.cumsum(room))
+    rank, size = np.arange(len(pairs)) - first[owner], 1 << np.frexp(np.diff(first))[1].astype(int)
+    first_edge = np.append(0, np.cumsum(size))
     edges = np.full(first_edge[-1], np.inf)
     height = (rank + 1) & -(rank + 1)  # 1 in the tree's lowest row, 2 in the next, then 4
-    edges[first_edge[owner] + (room[owner] + rank + 1) // (2 * height)] = values[pairs & 0xFFFFFFFF]
+    edges[first_edge[owner] + (size[owner] + rank + 1) // (2 * height)] = values[pairs & 0xFFFFFFFF]
     return features, first_edge, edges, rank[pair]
 
 

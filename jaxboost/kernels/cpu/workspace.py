@@ -9,6 +9,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Float64, Int32, Int64, UInt32
 
 from jaxboost.data.bins import Bins
 from jaxboost.runtime.ffi import empty
@@ -20,7 +21,7 @@ NARROW_BITS = 18
 NARROW_ROWS = 8190  # the rows that a narrow sum can take: under 2**(31 - NARROW_BITS)
 PACKED_BLOCK = 256  # rows, whose words stay in the cache from lane to lane
 
-# Columns of `Work.nodes`.
+# Columns of `Workspace.nodes`.
 BEGIN, END, PARENT, SLOT, LEFT = range(5)
 
 _POOL_BYTES = 256 << 20
@@ -29,38 +30,24 @@ _PRECISION_SAMPLE = 2048
 
 
 class Packed(NamedTuple):
-    """Every row's lanes.
+    """Every row's lanes."""
 
-    Attributes:
-        words: Flat int64, as `(slices, rows, width)`, so that one vector add serves `width` words.
-        unit: `(lanes,)` float64 value of one integer step, a power of two.
-        narrow: `(1,)` bool.
-    """
-
-    words: Any
-    unit: Any
-    narrow: Any
+    words: Int64[np.ndarray, " slices*n*width"]  # so that one vector add serves `width` words
+    unit: Float64[np.ndarray, " lanes"]  # the value of one integer step, a power of two
+    narrow: Bool[np.ndarray, " 1"]
 
 
 class Workspace(NamedTuple):
-    """What changes as the tree grows.
+    """What changes as the tree grows."""
 
-    Attributes:
-        rows: Row numbers: ascending within each node, then those left out of the sample.
-        spare: Room for `rows` while they are routed.
-        nodes: `(nodes, 5)`: each node's span of `rows`, its parent, its slot of the pool or -1,
-            and its left child once its rows have been routed.
-        sums: `(nodes, 2, lanes)` int64 totals of each node and of its best split's left side.
-        pool: `(slots, bins * lanes)` int64 histograms.
-        free: The number of free slots, then a stack of them.
-    """
-
-    rows: Any
-    spare: Any
-    nodes: Any
-    sums: Any
-    pool: Any
-    free: Any
+    rows: UInt32[np.ndarray, " n"]  # ascending within each node, then those left out of the sample
+    spare: UInt32[np.ndarray, " n"]  # holds `rows` while they are moved
+    # Each node's span of `rows`, its parent, its slot of the pool or -1, and its left child once
+    # its rows have been moved.
+    nodes: Int32[np.ndarray, "nodes 5"]
+    sums: Int64[np.ndarray, "nodes 2 lanes"]  # of each node, and of its best split's left side
+    pool: Int64[np.ndarray, "slots bins*lanes"]  # histograms
+    free: Int32[np.ndarray, " slots+1"]  # the number of free slots, then a stack of them
 
 
 def count_lanes(n_outputs: int, sizes: Sizes) -> int:
@@ -193,14 +180,14 @@ def choose_units(
 
 @inline
 def _pack_lanes(
-    low: Any, high: Any, units: Any, narrow: bool, out: Any, width: int, totals: Any, room: Any
+    low: Any, high: Any, units: Any, narrow: bool, out: Any, width: int, totals: Any, buffer: Any
 ) -> None:
     """Round two lanes of a run of rows into one word each, or into two adjacent words.
 
-    Only a loop that leaves no gaps vectorises, so words that have to be spread go through `room`.
+    Only a loop that leaves no gaps vectorises, so words that have to be spread go through `buffer`.
     """
     own = 1 if narrow else 2
-    words = out if width == own else room
+    words = out if width == own else buffer
     low_scale, high_scale, low_total, high_total = 1 / units[0], 1 / units[1], totals[0], totals[1]
     for i in range(len(low)):
         a = np.int64(np.rint(low[U(i)] * low_scale))
@@ -213,7 +200,7 @@ def _pack_lanes(
     totals[0], totals[1] = low_total, high_total
     for word in range(own * (width > own)):
         for i in range(len(low)):
-            out[U(i * width + word)] = room[U(i * own + word)]
+            out[U(i * width + word)] = buffer[U(i * own + word)]
 
 
 @kernel
@@ -227,7 +214,7 @@ def pack(
     packed: Packed,
     work: Workspace,
     totals: Any,
-    rooms: Any,
+    buffers: Any,
 ) -> None:
     """Round each thread's rows, add them up, and list them."""
     (n_outputs, n), narrow = g.shape, packed.narrow[0]
@@ -235,21 +222,21 @@ def pack(
     _, width = word_layout(len(packed.unit), narrow)
     for lane in range(len(packed.unit)):
         totals[thread, lane] = 0
-    room, size = rooms[thread], max(1, end - begin) if len(packed.unit) == 2 else PACKED_BLOCK
+    buffer, size = buffers[thread], max(1, end - begin) if len(packed.unit) == 2 else PACKED_BLOCK
     for first in range(begin, end, size):
         rows = slice(first, min(first + size, end))
         for lane in range(0, len(packed.unit), 2):
             out = packed.words[word_offset(lane // 2 if narrow else lane, n) + first * width :]
             units, total = packed.unit[lane:], totals[thread, lane:]
             if lane == 2 * n_outputs:
-                _pack_lanes(sampled[rows], sampled[rows], units, narrow, out, width, total, room)
+                _pack_lanes(sampled[rows], sampled[rows], units, narrow, out, width, total, buffer)
                 continue
             low = (g[lane] if lane < n_outputs else h[lane - n_outputs])[rows]
             high = (g[lane + 1] if lane + 1 < n_outputs else h[lane + 1 - n_outputs])[rows]
             if narrow:  # as a constant, this lets the loop vectorise
-                _pack_lanes(low, high, units, True, out, width, total, room)
+                _pack_lanes(low, high, units, True, out, width, total, buffer)
             else:
-                _pack_lanes(low, high, units, False, out, width, total, room)
+                _pack_lanes(low, high, units, False, out, width, total, buffer)
 
     inside = 0
     for other in range(thread):

@@ -18,31 +18,32 @@ from jaxboost.kernels.xla.fixed_point import (
     find_scale,
     histogram_bits,
 )
-from jaxboost.kernels.xla.histograms import Pool, empty_pool, leaf_sums, window_histograms
+from jaxboost.kernels.xla.histograms import (
+    PackedRows,
+    Pool,
+    empty_pool,
+    leaf_sums,
+    window_histograms,
+)
+from jaxboost.kernels.xla.partition import Partition, Spans
 from jaxboost.kernels.xla.split import best_splits
 from jaxboost.tree.forest import Forest
-from jaxboost.tree.protocol import Sizes, SplitParams, Splits, Window
+from jaxboost.tree.protocol import Kernels, Sizes, SplitParams, Splits, Window
 
 
 class _State(NamedTuple):
     scale: Scale
-    table: histograms.PackedRows
-    partition: partition.Partition
+    table: PackedRows
+    partition: Partition
     pool: Pool
 
 
 @dataclass(frozen=True)
-class XlaKernels:
-    """See `Kernels` for what each method does.
-
-    Attributes:
-        axis: The mesh axis or axes that the rows are sharded over, when the grower and `leaf_sums`
-            run on one shard inside `jax.shard_map`. Sums then cover the rows of all shards.
-        method: "scatter" or "matmul". By default it follows the platform.
-    """
-
+class XlaKernels(Kernels):
+    # The mesh axis or axes that the rows are sharded over, when the grower and `leaf_sums` run on
+    # one shard inside `jax.shard_map`. Sums then cover the rows of all shards.
     axis: Axis = None
-    method: str | None = None
+    method: str | None = None  # "scatter" or "matmul". By default it follows the platform.
 
     def assign_bins(self, matrix: Matrix, layout: Layout, n_rows: int, dtype: Any) -> Cells:
         return assign_bins(matrix, layout, n_rows, dtype)
@@ -66,24 +67,27 @@ class XlaKernels:
         whole = scale.to_whole(lanes.T, histogram_bits(bins.n_rows, self.axis))
         return _State(
             scale,
-            histograms.PackedRows(histograms.pack_rows(bins), whole),
+            PackedRows(histograms.pack_rows(bins), whole),
             partition.at_root(sampled, sizes.nodes + sizes.width),
             empty_pool(bins.n_bins, len(lanes), sizes),
         )
 
-    def search(
-        self, bins: Bins, work: _State, window: Window, rules: SplitParams
-    ) -> tuple[_State, Splits]:
+    def histograms(self, bins: Bins, work: _State, window: Window) -> tuple[_State, Int64]:
         build = partial(self.build, bins, work.table, work.partition.rows)
         pool, sums = window_histograms(work.pool, work.partition, window, build, self.axis)
+        return work._replace(pool=pool), sums
+
+    def best_splits(
+        self, bins: Bins, work: _State, histograms: Int64, window: Window, params: SplitParams
+    ) -> tuple[_State, Splits]:
         bits = histogram_bits(bins.n_rows, self.axis)
 
-        def value(sums: Int64) -> Array:
+        def to_floats(sums: Int64) -> Array:
             return work.scale.from_whole(sums.to_float(work.scale.power.dtype), bits)
 
-        return work._replace(pool=pool), best_splits(bins, value, sums, window, rules)
+        return work, best_splits(bins, to_floats, histograms, window, params)
 
-    def route(
+    def partition(
         self,
         bins: Bins,
         work: _State,
@@ -121,16 +125,16 @@ class XlaKernels:
     def build(
         self,
         bins: Bins,
-        table: histograms.PackedRows,
+        table: PackedRows,
         rows: Int[Array, "2 n"],
-        spans: partition.Spans,
+        spans: Spans,
     ) -> Int64:
         """One shard's `(spans, bins, lanes)` sums. A tuned platform replaces this pass."""
         bits = histogram_bits(bins.n_rows, self.axis)
         return histograms.build(bins, table, bits, rows, spans, self.method)
 
     def separate(
-        self, bins: Bins, rows: Int[Array, "2 n"], spans: partition.Spans, splits: Splits
+        self, bins: Bins, rows: Int[Array, "2 n"], spans: Spans, splits: Splits
     ) -> tuple[Int[Array, "2 n"], Int[Array, " w"]]:
         """See `partition.separate`. A tuned platform replaces this pass."""
         return partition.separate(bins, rows, spans, splits)

@@ -57,11 +57,11 @@ class Chunk(NamedTuple):
     rows: Int[Array, "tiles tile"]
 
 
-def at_root(sampled: Bool[Array, " n"], room: int) -> Partition:
+def at_root(sampled: Bool[Array, " n"], n_nodes: int) -> Partition:
     n, seen = len(sampled), jnp.cumsum(sampled, dtype=jnp.int32)
     rows = jnp.zeros((2, n), jnp.int32).at[0, jnp.where(sampled, seen - 1, n)]
     rows = rows.set(jnp.arange(n, dtype=jnp.int32), mode="drop")
-    zeros = jnp.zeros(room, jnp.int32)
+    zeros = jnp.zeros(n_nodes, jnp.int32)
     return Partition(rows, Spans(zeros, zeros, zeros.at[0].set(seen[-1])), zeros - 1)
 
 

@@ -29,7 +29,7 @@ def best_splits(
     value: Callable[[Int64], Array],
     histograms: Int64,
     window: Window,
-    rules: SplitParams,
+    params: SplitParams,
 ) -> Splits:
     """`histograms` is `(width, bins, lanes)`, and `value` turns its sums into floats."""
     width, n_bins, lanes = histograms.low.shape
@@ -39,7 +39,7 @@ def best_splits(
         histogram, *own = take_block(
             (histograms, window.final, window.bounds, allowed), first, size
         )
-        return _search(bins, value, histogram, Window(window.first + first, size, *own), rules)
+        return _search(bins, value, histogram, Window(window.first + first, size, *own), params)
 
     block = BLOCK_CELLS // (_COPIES * n_bins * lanes)
     return map_blocks(of_nodes, width, block, used=window.size)
@@ -50,16 +50,16 @@ def _search(
     value: Callable[[Int64], Array],
     histogram: Int64,
     window: Window,
-    rules: SplitParams,
+    params: SplitParams,
 ) -> Splits:
-    layout, (width, n_bins, _), k = bins.layout, histogram.low.shape, len(rules.l2)
+    layout, (width, n_bins, _), k = bins.layout, histogram.low.shape, len(params.l2)
     slot, feature = jnp.arange(width), owners(layout.start, n_bins)
     local = jnp.arange(n_bins, dtype=jnp.int32) - layout.start[feature]
     usable = (local < layout.n_values[feature]) & histogram.nonzero().any(axis=2)
     total = histogram[:, : bins.widest].only(feature[: bins.widest, None] == 0)
     total = total.reduce(lambda limbs: limbs.sum(1, jnp.uint32), min(bins.widest, n_bins))
     if bins.level_words:
-        usable, order = _order_levels(bins, value(histogram), value(total), usable, rules)
+        usable, order = _order_levels(bins, value(histogram), value(total), usable, params)
         histogram, usable = histogram[slot[:, None], order], usable[slot[:, None], order]
         local = local[order]
     local, cells = jnp.broadcast_to(local, usable.shape), histogram.only(usable[..., None])
@@ -74,26 +74,26 @@ def _search(
     place = jnp.where(missing_left, place - jnp.diff(layout.start)[f], place)
     left = prefix[:, place] + missing[:, f].only(missing_left[:, None])
     left, right = value(left), value(total[:, None] - left)
-    terms = rules.l1, rules.l2, window.bounds[:, None, 0], window.bounds[:, None, 1]
+    terms = params.l1, params.l2, window.bounds[:, None, 0], window.bounds[:, None, 1]
     direction = 0
-    if len(rules.monotone):  # a cut that parts only the missing values has no order to keep
+    if len(params.monotone):  # a cut that parts only the missing values has no order to keep
         ordered = (prefix[:, place] + missing[:, f] - total[:, None]).nonzero().any(axis=2)
-        direction = rules.monotone[f] * ordered[..., None]
+        direction = params.monotone[f] * ordered[..., None]
     score = split_score(_pair(left, k), _pair(right, k), terms, direction).sum(-1)
     if bins.level_words:
         n_levels = sum_by_feature(bins, usable.astype(jnp.int32)) * layout.categorical
-        score -= rules.level_cost * jnp.maximum(n_levels - 2, 0)[:, f]
+        score -= params.level_cost * jnp.maximum(n_levels - 2, 0)[:, f]
     own = leaf_score(*_pair(value(total[:, None]), k), *terms).sum(-1)
 
-    covers = [(_pair(side, k)[1] * rules.cover_weight).sum(-1) for side in (left, right)]
+    covers = [(_pair(side, k)[1] * params.cover_weight).sum(-1) for side in (left, right)]
     least = jnp.minimum(*covers)
-    valid = usable[:, place] & window.allowed[:, f] & (least >= rules.min_cover) & (least > 0)
+    valid = usable[:, place] & window.allowed[:, f] & (least >= params.min_cover) & (least > 0)
     valid &= jnp.arange(2 * n_bins) < 2 * layout.start[-1]
     if left.shape[-1] > 2 * k:
-        valid &= jnp.minimum(left[..., -1], right[..., -1]) >= rules.min_rows
-    if len(rules.jitter):
+        valid &= jnp.minimum(left[..., -1], right[..., -1]) >= params.min_rows
+    if len(params.jitter):
         at = jitter_place(window.first + slot[:, None], f, local[:, place])
-        jittered = jnp.where(valid, score + rules.jitter[at] * ~layout.categorical[f], -jnp.inf)
+        jittered = jnp.where(valid, score + params.jitter[at] * ~layout.categorical[f], -jnp.inf)
         valid &= _is_highest(jittered, 2 * f + missing_left, 2 * bins.n_features)
     valid &= score > own + ROUNDING * jnp.abs(own)
     best = jnp.argmax(jnp.where(valid, score, -jnp.inf), axis=1)
@@ -137,13 +137,13 @@ def _order_levels(
     cells: Float[Array, "w bins lanes"],
     total: Float[Array, "w lanes"],
     usable: Bool[Array, "w bins"],
-    rules: SplitParams,
+    params: SplitParams,
 ) -> tuple[Bool[Array, "w bins"], Int[Array, "w bins"]]:
     """Drop the rare levels. Sort the rest by the output that they explain best."""
-    feature, k = owners(bins.layout.start, bins.n_bins), len(rules.l2)
+    feature, k = owners(bins.layout.start, bins.n_bins), len(params.l2)
     categorical, (g, h) = bins.layout.categorical[feature], _pair(cells, k)
-    usable &= ~categorical | (ratio(h, rules.average).mean(-1) >= RARE_LEVEL)
-    effect, explained = level_effect(g, h, *_pair(total[:, None], k), rules.average)
+    usable &= ~categorical | (ratio(h, params.mean_hessian).mean(-1) >= RARE_LEVEL)
+    effect, explained = level_effect(g, h, *_pair(total[:, None], k), params.mean_hessian)
     chosen = _best_output(bins, feature, explained * usable[..., None])
     key = jnp.take_along_axis(effect, chosen[:, feature, None], axis=-1)[..., 0]
     key = jnp.where(categorical, jnp.where(usable, key, jnp.inf), 0)
