@@ -5,6 +5,7 @@ import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import ArrayLike, Float, PyTree, UInt32
 
-from jaxboost.runtime.arrays import AnyArray, as_real, is_traced
+from jaxboost.runtime.arrays import AnyArray, as_real, is_traced, require
 
 MAX_OUTPUTS = 10_000
 MAX_FEATURES = 100_000_000
@@ -35,21 +36,16 @@ class Range:
     convert: Callable[[Any], Any]
 
 
-def _require(condition: Any) -> None:
-    if not condition:
-        raise ValueError
-
-
 def _real(text: str, test: Callable[[float], bool], off: tuple = ()) -> Range:
     """A number. The values in `off` become None, which compiles the feature out."""
 
     def convert(value: Any) -> Any:
-        _require(np.ndim(value) == 0 and not isinstance(value, bool))
+        require(np.ndim(value) == 0 and not isinstance(value, bool))
         if is_traced(value):
             return as_real(value)
         if value in off:
             return None
-        _require(not isinstance(value, str) and test(float(value)))
+        require(not isinstance(value, str) and test(float(value)))
         return as_real(float(value))
 
     return Range(text, convert)
@@ -59,7 +55,7 @@ def _integer(low: int, high: int = 2**31 - 1, optional: bool = False) -> Range:
     def convert(value: Any) -> Any:
         if value is None and optional:
             return None
-        _require(not isinstance(value, str | bool) and value == int(value) and low <= value <= high)
+        require(not isinstance(value, str | bool) and value == int(value) and low <= value <= high)
         return int(value)
 
     limits = f"at least {low}" if high == 2**31 - 1 else f"from {low} to {high:,}"
@@ -68,7 +64,7 @@ def _integer(low: int, high: int = 2**31 - 1, optional: bool = False) -> Range:
 
 def _choice(*options: str) -> Range:
     def convert(value: Any) -> str:
-        _require(isinstance(value, str) and value in options)
+        require(isinstance(value, str) and value in options)
         return value
 
     return Range(" or ".join(map(repr, options)), convert)
@@ -79,27 +75,27 @@ def _seed(value: Any) -> Any:
         is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
         if is_key or value.shape == (2,):
             return jax.random.bits(value, dtype=np.uint32)
-        _require(value.shape == () and value.dtype.kind in "iu")
+        require(value.shape == () and value.dtype.kind in "iu")
         return value.astype(np.uint32)
     if isinstance(value, np.random.RandomState | np.random.Generator):
         return np.frombuffer(value.bytes(4), np.uint32)[0]
-    _require(value is None or isinstance(value, numbers.Integral))
+    require(value is None or isinstance(value, numbers.Integral))
     return np.uint32(int(value or 0) % 2**32)
 
 
 def _verbosity(value: Any) -> Any:
-    _require(value == "auto" or (isinstance(value, numbers.Integral) and value >= 0))
+    require(value == "auto" or (isinstance(value, numbers.Integral) and value >= 0))
     return value
 
 
 def _mesh(value: Any) -> Any:
-    _require(value is None or (isinstance(value, jax.sharding.Mesh) and not value.empty))
+    require(value is None or (isinstance(value, jax.sharding.Mesh) and not value.empty))
     return value
 
 
 def _callbacks(value: Any) -> tuple:
     functions = (value,) if callable(value) else tuple(value or ())
-    _require(all(map(callable, functions)))
+    require(all(map(callable, functions)))
     return functions
 
 
@@ -107,7 +103,7 @@ def _checked_in_use(text: str, traceable: bool = True) -> Range:
     """For values whose range depends on the data or the loss."""
 
     def convert(value: Any) -> Any:
-        _require(traceable or not is_traced(value))
+        require(traceable or not is_traced(value))
         return value
 
     return Range(text, convert)
@@ -129,8 +125,11 @@ _FRACTION = _real("a number above 0, at most 1", lambda x: 0 < x <= 1, off=(1,))
 TRACED, STATIC, HOST = "traced", "static", "host"
 
 
-def _parameter(default: Any, kind: str, values: Range, meaning: str) -> Any:
+def _parameter(kind: str, default: Any, values: Range, meaning: str) -> Any:
     return field(default=default, metadata={"kind": kind, "range": values, "meaning": meaning})
+
+
+_traced, _static, _host = (partial(_parameter, kind) for kind in (TRACED, STATIC, HOST))
 
 
 @jax.tree_util.register_pytree_node_class
@@ -138,195 +137,158 @@ def _parameter(default: Any, kind: str, values: Range, meaning: str) -> Any:
 class Params:
     """Checked parameters. As a pytree it keeps the traced and static ones, and drops the rest."""
 
-    n_estimators: int = _parameter(100, HOST, _integer(0), "The number of rounds.")
-    learning_rate: ArrayLike | Callable[[int], ArrayLike] = _parameter(
+    n_estimators: int = _host(100, _integer(0), "The number of rounds.")
+    learning_rate: ArrayLike | Callable[[int], ArrayLike] = _host(
         0.1,
-        HOST,
         _checked_in_use(
             "a number, a list, an array `(rounds, outputs)` or a function of the round"
         ),
         "The share of each step that is taken. A list has one rate a round, or one an output.",
     )
-    booster: str = _parameter(
-        "gbtree", STATIC, _choice("gbtree", "gblinear"), "Trees, or a linear model."
-    )
-    step: str = _parameter(
+    booster: str = _static("gbtree", _choice("gbtree", "gblinear"), "Trees, or a linear model.")
+    step: str = _static(
         "auto",
-        STATIC,
         _choice("auto", "newton", "gradient"),
         "Safeguarded Newton steps, plain ones, or gradient steps with a line search.",
     )
-    hessian: str = _parameter(
+    hessian: str = _static(
         "auto",
-        STATIC,
         _choice("auto", "diagonal", "full"),
         "What solves a leaf of several outputs. `'auto'` is full for up to 8.",
     )
-    multi_strategy: str = _parameter(
+    multi_strategy: str = _static(
         "multi_output_tree",
-        STATIC,
         _choice("multi_output_tree", "one_output_per_tree"),
         "One tree with a vector in each leaf, or a tree for each output.",
     )
-    base_score: ArrayLike | None = _parameter(
+    base_score: ArrayLike | None = _host(
         None,
-        HOST,
         _checked_in_use("None, a number or one for each output"),
         "The raw score to start from. By default, the constant that minimises the loss.",
     )
-    max_depth: int = _parameter(6, STATIC, _integer(0), "The depth limit, or 0 for none.")
-    max_leaves: int = _parameter(
-        0, STATIC, _integer(0), "The most leaves in a tree, or 0 for no limit."
-    )
-    grow_policy: str = _parameter(
+    max_depth: int = _static(6, _integer(0), "The depth limit, or 0 for none.")
+    max_leaves: int = _static(0, _integer(0), "The most leaves in a tree, or 0 for no limit.")
+    grow_policy: str = _static(
         "depthwise",
-        STATIC,
         _choice("depthwise", "lossguide"),
         "Split the shallowest leaf next, or the one with the largest gain.",
     )
-    tree_method: str = _parameter(
+    tree_method: str = _static(
         "hist",
-        STATIC,
         _choice("hist", "approx", "exact"),
         "Candidate splits: fixed quantiles, curvature-weighted ones for each tree, or every value.",
     )
-    max_bin: int = _parameter(
-        256, STATIC, _integer(2, 65_536), "The most bins of a numeric feature, missing included."
+    max_bin: int = _static(
+        256, _integer(2, 65_536), "The most bins of a numeric feature, missing included."
     )
-    reg_lambda: Number | None = _parameter(
-        "auto", TRACED, _AMOUNT_OR_AUTO, "The L2 penalty on leaves. `'auto'` follows the curvature."
+    reg_lambda: Number | None = _traced(
+        "auto", _AMOUNT_OR_AUTO, "The L2 penalty on leaves. `'auto'` follows the curvature."
     )
-    reg_alpha: Number = _parameter(0.0, TRACED, _AMOUNT, "The L1 penalty on leaves.")
-    gamma: Number = _parameter(0.0, TRACED, _AMOUNT, "The least gain of a split, in G²/(H+λ).")
-    min_child_weight: Number | None = _parameter(
+    reg_alpha: Number = _traced(0.0, _AMOUNT, "The L1 penalty on leaves.")
+    gamma: Number = _traced(0.0, _AMOUNT, "The least gain of a split, in G²/(H+λ).")
+    min_child_weight: Number | None = _traced(
         "auto",
-        TRACED,
         _AMOUNT_OR_AUTO,
         "The least curvature in a child, summed over outputs. `'auto'` follows the curvature.",
     )
-    path_smooth: Number | None = _parameter(
+    path_smooth: Number | None = _traced(
         "auto",
-        TRACED,
         _AMOUNT_OR_AUTO,
         "Shrinks a split's effect as if this many rows, times the unexplained share, showed none.",
     )
-    random_strength: Number | None = _parameter(
+    random_strength: Number | None = _traced(
         "auto",
-        TRACED,
         _AMOUNT_OR_AUTO,
         "Noise in the choice among one feature's thresholds, in units of a chance gain.",
     )
-    min_child_samples: Number | None = _parameter(
+    min_child_samples: Number | None = _traced(
         1,
-        TRACED,
         _real("an integer, at least 0", lambda x: x >= 0 and x == int(x), off=(0, 1)),
         "The fewest sampled rows of positive weight in a child.",
     )
-    max_delta_step: Number = _parameter(
-        0.0, TRACED, _AMOUNT, "The largest leaf value before the learning rate, or 0 for no limit."
+    max_delta_step: Number = _traced(
+        0.0, _AMOUNT, "The largest leaf value before the learning rate, or 0 for no limit."
     )
-    scale_pos_weight: Number | None = _parameter(
+    scale_pos_weight: Number | None = _host(
         1.0,
-        HOST,
         _real("a number above 0", lambda x: 0 < x < math.inf, off=(1,)),
         "Multiplies the training weight of rows whose label is 1.",
     )
-    subsample: Number | None = _parameter(
-        1.0, TRACED, _FRACTION, "The share of rows, or groups, in a tree."
-    )
-    sampling_method: str = _parameter(
+    subsample: Number | None = _traced(1.0, _FRACTION, "The share of rows, or groups, in a tree.")
+    sampling_method: str = _static(
         "uniform",
-        STATIC,
         _choice("uniform", "gradient_based"),
         "Draw rows evenly, or favour large gradients and weight the draws to match.",
     )
-    colsample_bytree: Number | None = _parameter(
-        1.0, TRACED, _FRACTION, "The share of features in a tree."
+    colsample_bytree: Number | None = _traced(1.0, _FRACTION, "The share of features in a tree.")
+    colsample_bylevel: Number | None = _traced(1.0, _FRACTION, "The share of those in a level.")
+    colsample_bynode: Number | None = _traced(1.0, _FRACTION, "The share of those in a node.")
+    num_parallel_tree: int = _static(
+        1, _integer(1, 100_000), "The trees that are grown side by side and averaged."
     )
-    colsample_bylevel: Number | None = _parameter(
-        1.0, TRACED, _FRACTION, "The share of those in a level."
-    )
-    colsample_bynode: Number | None = _parameter(
-        1.0, TRACED, _FRACTION, "The share of those in a node."
-    )
-    num_parallel_tree: int = _parameter(
-        1, STATIC, _integer(1, 100_000), "The trees that are grown side by side and averaged."
-    )
-    monotone_constraints: Mapping | Sequence | None = _parameter(
+    monotone_constraints: Mapping | Sequence | None = _host(
         None,
-        HOST,
         _checked_in_use("None, a dict by column or a list", traceable=False),
         "1, -1 or 0 for a raw score that rises, falls or is free; or a list of them by output.",
     )
-    interaction_constraints: Sequence | None = _parameter(
+    interaction_constraints: Sequence | None = _host(
         None,
-        HOST,
         _checked_in_use("None or lists of columns", traceable=False),
         "The features on a path from the root must all be in one list.",
     )
-    eval_metric: Sequence | Callable | str | None = _parameter(
+    eval_metric: Sequence | Callable | str | None = _host(
         None,
-        HOST,
         _checked_in_use("None, a name, a function, a `Metric` or a list of them"),
         "Recorded on each evaluation set. The last one, or else the loss, drives early stopping.",
     )
-    early_stopping_rounds: int | None = _parameter(
+    early_stopping_rounds: int | None = _host(
         None,
-        HOST,
         _integer(1, optional=True),
         "Stop after this many rounds with no improvement on the last evaluation set.",
     )
-    loss_params: PyTree = _parameter(
+    loss_params: PyTree = _host(
         None,
-        HOST,
         _checked_in_use("None or a pytree of arrays"),
         "Where the loss's own parameters start. The loss and the link get them as `params`.",
     )
-    optimizer: "GradientTransformation | None" = _parameter(
+    optimizer: "GradientTransformation | None" = _host(
         None,
-        HOST,
         _checked_in_use("None or an optax optimiser"),
         "Moves `loss_params` once a round. By default, `optax.adam(0.05)`.",
     )
-    init_model: "Model | None" = _parameter(
-        None, HOST, _checked_in_use("None or a `Model`"), "A model to add `n_estimators` rounds to."
+    init_model: "Model | None" = _host(
+        None, _checked_in_use("None or a `Model`"), "A model to add `n_estimators` rounds to."
     )
-    callbacks: tuple[Callable, ...] = _parameter(
+    callbacks: tuple[Callable, ...] = _host(
         None,
-        HOST,
         Range("None or a list of functions", _callbacks),
         "Each gets a `Progress` for every round, and returns True to stop.",
     )
-    random_state: UInt32[AnyArray, ""] = _parameter(
-        0, TRACED, Range("an integer or a JAX key", _seed), "Seeds all sampling. None means 0."
+    random_state: UInt32[AnyArray, ""] = _traced(
+        0, Range("an integer or a JAX key", _seed), "Seeds all sampling. None means 0."
     )
-    n_jobs: int | None = _parameter(
+    n_jobs: int | None = _host(
         None,
-        HOST,
         _integer(-1024, 1024, optional=True),
         "Threads for the CPU kernels: all by default. The model does not depend on it.",
     )
-    kernels: str = _parameter(
+    kernels: str = _host(
         "auto",
-        HOST,
         _choice("auto", "numba", "xla", "xla-scatter", "xla-matmul", "cuda"),
         "`'auto'` is Numba on a CPU, and the portable XLA kernels elsewhere. `'cuda'` is opt-in.",
     )
-    device: jax.Device | str | None = _parameter(
+    device: jax.Device | str | None = _host(
         None,
-        HOST,
         _checked_in_use("None, a `jax.Device` or a name such as 'cpu' or 'cuda:1'", False),
         "Where to train. By default where JAX has put X, or else on its default device.",
     )
-    mesh: Mesh | None = _parameter(
+    mesh: Mesh | None = _host(
         None,
-        HOST,
         Range("None or a `jax.sharding.Mesh`", _mesh),
         "Devices that share out the rows. By default those of X, if it is sharded.",
     )
-    verbose: int | str = _parameter(
+    verbose: int | str = _host(
         "auto",
-        HOST,
         Range("'auto' or an integer, at least 0", _verbosity),
         "`'auto'` shows a bar after two seconds, `n` every nth round and the last, 0 nothing.",
     )

@@ -102,9 +102,7 @@ def _lay_out(
             height[i] = len(height)
             continue
         listed_go_right = node["levels"] is not None and node["missing"] == node["left"]
-        yes, no = (
-            (node["right"], node["left"]) if listed_go_right else (node["left"], node["right"])
-        )
+        yes, no = (node["left"], node["right"])[:: -1 if listed_go_right else 1]
         answers[i] = yes, no
         waiting += [no, yes]
     for i, (yes, no) in reversed(answers.items()):

@@ -114,6 +114,11 @@ def test_rows_go_to_their_side_and_nothing_else_moves(name, kind):
     assert_array_equal(moved, rows)
 
 
+def find_splits(kernels, bins, work, window, params):
+    work, histograms = kernels.histograms(bins, work, window)
+    return kernels.best_splits(bins, work, histograms, window, params)
+
+
 def two_levels(kernels, bins, g, h):
     """The root's split, its children's, and the sums over the two leaves."""
     zero, ones = jnp.zeros(()), jnp.ones(1)
@@ -124,9 +129,9 @@ def two_levels(kernels, bins, g, h):
     )
 
     def level(work, first):
-        work, found = kernels.search(bins, work, window(first, first + 1), rules)
+        work, found = find_splits(kernels, bins, work, window(first, first + 1), rules)
         left = jnp.int32([1, 0]) * (first == 0)
-        return kernels.route(bins, work, first + jnp.arange(2), left, found), found
+        return kernels.partition(bins, work, first + jnp.arange(2), left, found), found
 
     work = kernels.start(bins, g, h, h[0] > 0, Sizes(7, 2, count_rows=True, precise=False))
     work, found = jax.lax.scan(level, work, jnp.arange(2, dtype=jnp.int32))
@@ -168,7 +173,7 @@ def test_the_search_scatters_no_float_sums():
 
     def search(g):
         work = XlaKernels().start(bins, g, g, g[0] > 0, Sizes(7, 2, False, False))
-        return XlaKernels().search(bins, work, window, rules)
+        return find_splits(XlaKernels(), bins, work, window, rules)
 
     program = str(jax.make_jaxpr(search)(np.zeros((y.shape[1], bins.n_rows), np.float32)))
     assert set(re.findall(r":(\w+)\[[\d,]*\] = scatter-add", program)) == {"i32", "u32"}

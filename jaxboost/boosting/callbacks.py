@@ -89,6 +89,5 @@ class Reporter:
 
 
 def _describe(values: dict[str, dict[str, float]]) -> str:
-    return "  ".join(
-        f"{name} {label} {v:.5g}" for name, row in values.items() for label, v in row.items()
-    )
+    parts = (f"{name} {key} {v:.5g}" for name, row in values.items() for key, v in row.items())
+    return "  ".join(parts)

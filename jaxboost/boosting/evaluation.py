@@ -17,16 +17,11 @@ from jaxboost.data.dataset import Data
 from jaxboost.losses.loss import Loss
 from jaxboost.metrics import Metric, as_metric
 from jaxboost.model.predict import apply_link
+from jaxboost.objective import signatures
 from jaxboost.objective.bind import bind
 from jaxboost.objective.centring import Shift, choose_shift
 from jaxboost.objective.objective import Objective
-from jaxboost.objective.signatures import (
-    choose_dtypes,
-    named_arguments,
-    require_scalar,
-    shapes,
-    trace_explained,
-)
+from jaxboost.objective.signatures import shapes
 from jaxboost.runtime.arrays import AnyArray, as_real, numpy_for, pad_rows, real_dtype
 from jaxboost.runtime.jaxprs import Traced
 
@@ -156,7 +151,9 @@ def make_scorer(
 
 def metric_arguments(metric: Metric, data: Data) -> list[str]:
     special = ["weight"] + ["group"] * (data.group is not None)
-    return named_arguments(metric.fn, 2, data.extras, special, f"metric {metric.label!r}")
+    return signatures.named_arguments(
+        metric.fn, 2, data.extras, special, f"metric {metric.label!r}"
+    )
 
 
 def _bind_metric(
@@ -177,9 +174,11 @@ def _bind_metric(
         return result if isinstance(result, tuple) else jnp.asarray(result, scores.dtype)
 
     scores = jax.ShapeDtypeStruct((n_outputs or 1, size), real_dtype())
-    inputs, fn = choose_dtypes(
+    inputs, fn = signatures.choose_dtypes(
         jax.tree.map(lambda a: pad_rows(a, n), {"y": data.y, **data.extras}),
-        lambda inputs: trace_explained(role, value, scores, shapes(inputs | fixed), shapes(params)),
+        lambda inputs: signatures.trace_explained(
+            role, value, scores, shapes(inputs | fixed), shapes(params)
+        ),
     )
-    require_scalar(fn, role, "It sees the whole set: reduce over the rows with .mean().")
+    signatures.require_scalar(fn, role, "It sees the whole set: reduce over the rows with .mean().")
     return fn, inputs | fixed

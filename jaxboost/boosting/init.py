@@ -8,16 +8,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from jaxboost.boosting import validation
+from jaxboost.boosting import evaluation, validation
 from jaxboost.boosting.design_matrix import DesignMatrix, make_design_matrix
-from jaxboost.boosting.evaluation import (
-    Scorer,
-    centre_targets,
-    make_scorer,
-    naming_set,
-    read_metrics,
-    start_stopping,
-)
+from jaxboost.boosting.evaluation import Scorer
 from jaxboost.boosting.inputs import features_to_walk, place_fit, read_rates, training_features
 from jaxboost.boosting.linear import start_descent
 from jaxboost.boosting.state import Problem, State
@@ -75,8 +68,13 @@ def init(
         rates = read_rates(params.learning_rate, first_round, params.n_estimators, k)
 
         own = read_loss_params(validation.first_loss_params(params, fixed))
-        metrics, asked = read_metrics(params.eval_metric, loss) if evals else [], params.eval_metric
-        shift, metrics = centre_targets(loss, metrics, asked is not None, data, n_outputs, own)
+        metrics, asked = (
+            evaluation.read_metrics(params.eval_metric, loss) if evals else [],
+            params.eval_metric,
+        )
+        shift, metrics = evaluation.centre_targets(
+            loss, metrics, asked is not None, data, n_outputs, own
+        )
         scoring, known = _Scoring(loss, metrics, n_outputs, own, shift), earlier or fixed
         spec = Spec(
             schema=data.features[1] if known is None else known.spec.schema,
@@ -89,14 +87,13 @@ def init(
             choices=tuple((name, getattr(params, name)) for name in LEAF_CHOICES),
         )
         names = tuple(evals), ("loss", *(metric.label for metric in metrics))
-        setup = Setup(
-            params, spec, placement, len(data), first_round, *names, as_real(shift.scores)
-        )
+        moved = as_real(shift.scores)
+        setup = Setup(params, spec, placement, len(data), first_round, *names, moved)
 
         problem = _pose(setup, scoring, data, fixed)
         state, added, intercept = _start(setup, scoring, problem, data)
         for name, rows in evals.items():
-            with naming_set(name):
+            with evaluation.naming_set(name):
                 validation.check_eval_set(loss, metrics, n_outputs, rows, data, own)
                 problem, state = _add_eval_set(setup, scoring, problem, state, rows, added)
 
@@ -186,7 +183,7 @@ def _start(
     if isinstance(X := problem.features, DesignMatrix):
         descent, intercept = start_descent(X.columns, earlier and earlier.linear, intercept)
     guards = Safeguards.unmeasured(len(scores), real_dtype())
-    stopping = start_stopping(scoring.metrics, params, setup.first_round)
+    stopping = evaluation.start_stopping(scoring.metrics, params, setup.first_round)
     rest = guards, perturbation, stopping, Learned(None, None), descent
     return State(problem.first_round, scores, (), *rest), added, intercept
 
@@ -199,7 +196,7 @@ def _add_eval_set(
         X = make_design_matrix(rows.aligned(schema), X.columns, rows.padded_rows)
     else:
         X = features_to_walk(rows, schema, setup.placement)
-    scorer = make_scorer(loss, metrics, shift.apply(rows), n_outputs, own)
+    scorer = evaluation.make_scorer(loss, metrics, shift.apply(rows), n_outputs, own)
     scores = checks.moved_by(_margins(rows, shift, setup.params.init_model), added)
     checks.check_start(scorer.objective, scores, rows, training=False)
     problem = replace(problem, eval_features=(*problem.eval_features, X))

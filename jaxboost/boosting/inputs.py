@@ -15,14 +15,9 @@ from jaxboost.config import Params, read_params
 from jaxboost.data.bins import Bins, Matrix, as_matrix, to_device
 from jaxboost.data.dataset import Data, as_data
 from jaxboost.data.schema import Schema
+from jaxboost.distributed import multihost
 from jaxboost.distributed.mesh import make_sharded_bins, shard_rows
-from jaxboost.distributed.multihost import (
-    MultiHostData,
-    require_one_process,
-    require_same,
-    together,
-    unite_schemas,
-)
+from jaxboost.distributed.multihost import MultiHostData
 from jaxboost.kernels import make_bins
 from jaxboost.losses import Loss, as_loss
 from jaxboost.model.model import Model
@@ -42,7 +37,7 @@ def read_arguments(
     """From the arguments of `fit` to those of `init`."""
     parts = {name: arguments.pop(name, None) for name in DATA_ARGUMENTS}
     loss, params = as_loss(loss), read_params(arguments)
-    with together(params.mesh):
+    with multihost.together(params.mesh):
         data = as_data(X, y, **parts)
         if parts["extras"]:
             check_extras_are_used(loss, data, params)
@@ -69,7 +64,7 @@ def place_fit(data: Data, evals: dict[str, Data], params: Params) -> Placement:
     elif params.kernels == "numba":
         raise ValueError("kernels='numba' trains on one device. With a mesh, use kernels='auto'.")
     elif not isinstance(data, MultiHostData):
-        require_one_process(placement.mesh)
+        multihost.require_one_process(placement.mesh)
     return placement
 
 
@@ -103,11 +98,8 @@ def training_features(
 def _training_bins(
     data: Data, schema: Schema, params: Params, kernels: Any, placement: Placement
 ) -> Bins:
-    max_bin = {
-        "hist": params.max_bin,
-        "approx": max(params.max_bin, APPROX_FINE_BINS),
-        "exact": None,
-    }[params.tree_method]
+    fine = max(params.max_bin, APPROX_FINE_BINS)
+    max_bin = {"hist": params.max_bin, "approx": fine, "exact": None}[params.tree_method]
     key = max_bin, type(getattr(kernels, "local", kernels)), schema, data.padded_rows, placement
     if key in data.bins:
         return data.bins[key]
@@ -134,8 +126,12 @@ def _join_hosts(data: Data, evals: dict[str, Data], params: Params) -> tuple[Dat
         if isinstance(value, numbers.Number | str) or getattr(value, "shape", None) == ()
     }
     facts = {name: str(value) for name, value in plain.items() if name not in _OWN_CHOICE}
-    require_same(mesh, facts | {"the names of evals": list(evals), "init_model": repr(earlier)})
-    schema = earlier.spec.schema if isinstance(earlier, Model) else unite_schemas(data, mesh)
+    multihost.require_same(
+        mesh, facts | {"the names of evals": list(evals), "init_model": repr(earlier)}
+    )
+    schema = (
+        earlier.spec.schema if isinstance(earlier, Model) else multihost.unite_schemas(data, mesh)
+    )
     data, pooled = MultiHostData(data, schema, mesh), {}
     for name, rows in evals.items():
         with naming_set(name):

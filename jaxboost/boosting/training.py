@@ -41,10 +41,9 @@ class Setup:
             old = earlier.get(name, {}).get(label, unknown)[: self.first_round]
             return numpy_for(new).concatenate([old, new])
 
+        labels = list(enumerate(self.labels))
         return {
-            name: {
-                label: series(name, label, values[:, i, j]) for j, label in enumerate(self.labels)
-            }
+            name: {label: series(name, label, values[:, i, j]) for j, label in labels}
             for i, name in enumerate(self.sets)
         }
 

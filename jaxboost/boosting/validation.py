@@ -5,16 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxboost import config
 from jaxboost.boosting.evaluation import metric_arguments, read_metrics
-from jaxboost.config import (
-    MAX_FEATURES,
-    MAX_OUTPUTS,
-    MAX_SCORES,
-    MAX_WORKING_BYTES,
-    Params,
-    read_params,
-    require_at_most,
-)
+from jaxboost.config import Params, read_params, require_at_most
 from jaxboost.data.bins import Bins
 from jaxboost.data.dataset import Data
 from jaxboost.data.schema import Schema
@@ -202,15 +195,11 @@ def check_fixed_model(model: Model, n_outputs: int | None, constraints: Constrai
 
 def check_sizes(data: Data, n_outputs: int) -> None:
     labels = "Are the labels 0, 1, 2, ...?"
-    require_at_most(n_outputs, MAX_OUTPUTS, "The loss has {} outputs", labels)
+    require_at_most(n_outputs, config.MAX_OUTPUTS, "The loss has {} outputs", labels)
     for width in getattr(data.X, "shape", ())[1:]:
-        require_at_most(width, MAX_FEATURES, "X has {} columns", "Drop the empty ones.")
-    require_at_most(
-        len(data) * n_outputs,
-        MAX_SCORES,
-        "Rows times outputs come to {}",
-        f"Train on fewer rows. {labels}" if n_outputs > 1 else "Train on fewer rows.",
-    )
+        require_at_most(width, config.MAX_FEATURES, "X has {} columns", "Drop the empty ones.")
+    cure = "Train on fewer rows." + f" {labels}" * (n_outputs > 1)
+    require_at_most(len(data) * n_outputs, config.MAX_SCORES, "Rows times outputs come to {}", cure)
 
 
 def check_tree_memory(params: Params, bins: Bins, n_outputs: int) -> None:
@@ -221,18 +210,18 @@ def check_tree_memory(params: Params, bins: Bins, n_outputs: int) -> None:
     finished = 12 * (8 + width + words) * params.trees_per_round(n_outputs)
     searching = 64 * bins.widest * width
     needed = nodes * (growing + finished) + searching
-    if needed > MAX_WORKING_BYTES:
+    if needed > config.MAX_WORKING_BYTES:
         cures = {
             "lower max_depth, or set max_leaves": nodes * (growing + finished) > searching,
             "use hessian='diagonal'": params.hessian == "full" and width > 1,
-            "use multi_strategy='one_output_per_tree'": searching > MAX_WORKING_BYTES / 2,
+            "use multi_strategy='one_output_per_tree'": searching > config.MAX_WORKING_BYTES / 2,
             "merge rare levels": words > width,
             "lower num_parallel_tree": params.num_parallel_tree > 1,
         }
         raise ValueError(
             f"A round of trees with up to {nodes:,} nodes and {n_outputs:,} outputs could need "
-            f"{needed / 2**30:,.0f} GiB, and the limit is {MAX_WORKING_BYTES >> 30}. To need less: "
-            f"{'; '.join(cure for cure, helps in cures.items() if helps)}."
+            f"{needed / 2**30:,.0f} GiB, and the limit is {config.MAX_WORKING_BYTES >> 30}. "
+            f"To need less: {'; '.join(cure for cure, helps in cures.items() if helps)}."
         )
 
 

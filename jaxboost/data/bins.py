@@ -57,7 +57,7 @@ def to_device(matrix: Matrix, n_rows: int) -> Matrix:
 def count_rows(matrix: Matrix) -> int:
     if len(matrix.row_start):
         return len(matrix.row_start) - 1
-    return len(jax.tree.leaves(matrix.values)[0])
+    return matrix.values.shape[0]
 
 
 class Layout(NamedTuple):
@@ -118,4 +118,4 @@ class Bins:
 
     @property
     def n_bins(self) -> int:
-        return len(self.layout.edges.words)
+        return self.layout.edges.shape[0]

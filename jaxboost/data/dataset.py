@@ -108,11 +108,7 @@ class Data(PicklesByPublicName):
         return self.n_rows
 
     def __repr__(self) -> str:
-        parts = [
-            name
-            for name in ("y", "weight", "base_margin", "group")
-            if getattr(self, name) is not None
-        ]
+        parts = [k for k in ("y", "weight", "base_margin", "group") if vars(self)[k] is not None]
         return f"Data({', '.join([f'{self.n_rows:,} rows', *parts, *self.extras])})"
 
 
@@ -194,9 +190,8 @@ def _read_weight(weight: Any, n_rows: int) -> Any:
         raise ValueError(f"weight has shape {weight.shape}. Give one number for each row.")
     if not is_traced(weight):
         bad = ~(np.isfinite(weight) & (weight >= 0))
-        _refuse_rows(
-            "weight", weight, bad, "Weights must be finite and not negative: use 0 to ignore a row."
-        )
+        rule = "Weights must be finite and not negative: use 0 to ignore a row."
+        _refuse_rows("weight", weight, bad, rule)
         if n_rows and not weight.any():
             raise ValueError(
                 "weight is zero in every row, from row 0 on. Give some row a positive weight."

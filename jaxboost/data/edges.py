@@ -60,12 +60,10 @@ def find_layout(
         own = slice(start, stop)
         *columns, missing = sort(own)
         missing = missing if has_missing is None else missing | has_missing[own]
-        edges, n_values, n_bins, absent_bin = _edges(
-            *columns, missing, n_levels[own], max_bin or 0, absent
-        )
-        return Layout(
-            np.append(0, n_bins.cumsum()), n_values, n_levels[own] >= 0, absent_bin, edges
-        )
+        found = _edges(*columns, missing, n_levels[own], max_bin or 0, absent)
+        edges, n_values, n_bins, absent_bin = found
+        start = np.append(0, n_bins.cumsum())
+        return Layout(start, n_values, n_levels[own] >= 0, absent_bin, edges)
 
     return join_layouts(in_threads(sketch, n_features, batch, threads))
 
@@ -275,7 +273,7 @@ def find_layout_on_device(X: Float[Array, "n f"], max_bin: int | None, absent: A
     capacity, rows = max_bin or n_rows + 1, sample_rows(n_rows, max_bin)
     has_missing, sample = jnp.isnan(X).any(axis=0), X if rows is None else X[rows]
 
-    def sketch(j: Array) -> tuple[wide.Wide, Array]:
+    def sketch(j: Array) -> tuple[wide.Wide, Array]:  # a column at a time, for small temporaries
         values, counts = _count_runs_on_device(sample[:, j])
         if max_bin is None:
             return _ending_in_infinity(wide.widen(_resized(values, capacity)), (counts > 0).sum())
@@ -289,9 +287,8 @@ def find_layout_on_device(X: Float[Array, "n f"], max_bin: int | None, absent: A
 
             values, counts = lax.cond(counts[n_bins] == 0, every_value, lambda: runs)
         bin_of = _quantile_bins(counts, n_bins)
-        first = _positions(
-            (bin_of != jnp.roll(bin_of, 1)).at[0].set(False) & (counts > 0), capacity, 0
-        )
+        opens = (bin_of != jnp.roll(bin_of, 1)).at[0].set(False) & (counts > 0)
+        first = _positions(opens, capacity, 0)
         return _ending_in_infinity(_midpoint(values[first - 1], values[first]), (first > 0).sum())
 
     edges, n_values = lax.map(sketch, jnp.arange(n_features))
@@ -318,10 +315,7 @@ def _count_runs_on_device(
 ) -> tuple[Float[Array, " size"], Int[Array, " size"]]:
     """The distinct values in order and their counts, padded with NaN and zero."""
     integer = np.iinfo(f"int{8 * column.dtype.itemsize}")
-
-    def flip(bits: Array) -> Array:  # integers that sort as the floats do sort much faster
-        return jnp.where(bits < 0, bits ^ integer.max, bits)
-
+    flip = partial(wide.sortable, largest=integer.max)  # integers sort much faster than floats
     bits = lax.bitcast_convert_type(jnp.where(column == 0, 0, column), integer.dtype)
     keys = lax.sort(jnp.where(jnp.isnan(column), integer.max, flip(bits)), is_stable=False)
     present = keys != integer.max
@@ -393,6 +387,5 @@ def _resized(values: Array, size: int) -> Array:
 
 def _ending_in_infinity(edges: wide.Wide, count: Array) -> tuple[wide.Wide, Array]:
     used = jnp.arange(len(edges.words)) < count
-    return wide.Wide(jnp.where(used[:, None], edges.words, wide.INFINITY.words)), count.astype(
-        jnp.int32
-    )
+    words = jnp.where(used[:, None], edges.words, wide.INFINITY.words)
+    return wide.Wide(words), count.astype(jnp.int32)

@@ -14,11 +14,9 @@ from jaxboost.data import tables
 from jaxboost.data.floats import as_floats, blank, can_hold
 from jaxboost.data.schema import KINDS, Schema
 from jaxboost.data.tables import read_objects
-from jaxboost.runtime.arrays import is_traced
+from jaxboost.runtime.arrays import AnyArray, is_traced
 
-Features = (
-    Float[np.ndarray, "rows features"] | Float[Array, "rows features"] | scipy.sparse.csr_array
-)
+Features = Float[AnyArray, "rows features"] | scipy.sparse.csr_array
 
 _FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 
@@ -140,11 +138,8 @@ def read_marker(missing: Any) -> float | None:
 
 def _check_shape(shape: tuple[int, ...]) -> None:
     if len(shape) != 2:
-        cure = (
-            "Reshape it to (-1, 1) if it is one column, or to (1, -1) if it is one row."
-            if len(shape) < 2
-            else "Reshape it to (len(X), -1)."
-        )
+        flat = "Reshape it to (-1, 1) if it is one column, or to (1, -1) if it is one row."
+        cure = flat if len(shape) < 2 else "Reshape it to (len(X), -1)."
         raise ValueError(f"X must have shape (rows, columns), not {shape}. {cure}")
     if shape[1] == 0:
         raise ValueError("X has no columns. Give it at least one.")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Shaped
 
-from jaxboost.runtime.threads import in_threads, thread_count
+from jaxboost.runtime.threads import in_threads
 
 _FLOAT32_INTEGERS = 2**24  # float32 holds every integer up to here
 _TILE_ROWS, _TILE_CELLS = 1 << 16, 1 << 19
@@ -60,7 +60,7 @@ def blank(values: Float[np.ndarray, "*shape"], missing: float | None) -> np.ndar
 
     def over_rows(work: Callable[[slice], Any]) -> list[Any]:
         batch = max(1, _TILE_CELLS // max(1, math.prod(values.shape[1:])))
-        return in_threads(lambda *ends: work(slice(*ends)), len(values), batch, thread_count(None))
+        return in_threads(lambda *ends: work(slice(*ends)), len(values), batch)
 
     # The comparison is in the values' precision, so -999.9 is found in float32 too.
     if not any(over_rows(lambda rows: (values[rows] == missing).any())):
@@ -94,7 +94,7 @@ def _fill(matrix: Float[np.ndarray, "rows features"], sources: list[Source]) -> 
                 rounded.append(j)
 
     pieces = -(-len(matrix) // height) * len(sources)
-    in_threads(fill, pieces, _TILE_CELLS // height, thread_count(None))
+    in_threads(fill, pieces, _TILE_CELLS // height)
     return not rounded
 
 

@@ -9,6 +9,8 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Int
 
+from jaxboost.runtime.arrays import require
+
 MAX_LEVELS = 65_535
 
 # What a table's column can hold, in the words that errors use.
@@ -27,24 +29,14 @@ _LEVEL_PARSERS = {"str": str, "int": int, "float": float, "bool": lambda text: t
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    """The columns of X. `names`, `levels` and `kinds` are None unless X was a table.
-
-    Attributes:
-        n_features: The number of columns.
-        names: Each column's name.
-        levels: Each categorical column's values, all of one type; None for other columns.
-        missing: The number that marks a missing cell, besides NaN.
-        kinds: Each column's key in `KINDS`. Dates are seconds since 1970 in UTC, and durations
-            are seconds.
-        absent_is_missing: An entry that a sparse matrix does not store is missing, not zero.
-    """
+    """The columns of X. `names`, `levels` and `kinds` are None unless X was a table."""
 
     n_features: int
     names: tuple[str, ...] | None = None
-    levels: tuple[tuple[Level, ...] | None, ...] | None = None
-    missing: float | None = None
-    kinds: tuple[str, ...] | None = None
-    absent_is_missing: bool = False
+    levels: tuple[tuple[Level, ...] | None, ...] | None = None  # of one type in each column
+    missing: float | None = None  # the number that marks a missing cell, besides NaN
+    kinds: tuple[str, ...] | None = None  # see `KINDS`. Times are seconds, and dates from 1970 UTC.
+    absent_is_missing: bool = False  # and not zero, for an entry that a sparse matrix lacks
 
     @property
     def n_levels(self) -> Int[np.ndarray, " features"]:
@@ -97,7 +89,7 @@ class Schema:
                 absent_is_missing="absent_is_missing" in data,
             )
             _validate(schema)
-            _require(schema.to_json() == data, "a field is unknown or has the wrong type")
+            require(schema.to_json() == data, "a field is unknown or has the wrong type")
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise ValueError(f"The model's list of columns is damaged: {error!r}") from error
         return schema
@@ -115,25 +107,18 @@ def _read_levels(data: Any) -> tuple[Level, ...] | None:
 
 def _validate(schema: Schema) -> None:
     n = schema.n_features
-    _require(type(n) is int and 0 < n < 2**31, "n_features is not a positive integer")
-    _require(schema.missing is None or not math.isnan(schema.missing), "missing is NaN")
+    require(type(n) is int and 0 < n < 2**31, "n_features is not a positive integer")
+    require(schema.missing is None or not math.isnan(schema.missing), "missing is NaN")
     for field in (schema.names, schema.levels, schema.kinds):
-        _require(
-            field is None or (isinstance(field, tuple) and len(field) == n),
-            f"names, levels and kinds need {n} entries",
-        )
+        fits = field is None or (isinstance(field, tuple) and len(field) == n)
+        require(fits, f"names, levels and kinds need {n} entries")
     if schema.names is not None:
-        _require(all(isinstance(name, str) for name in schema.names), "a name is not text")
-        _require(len(set(schema.names)) == n, "a name is repeated")
+        require(all(isinstance(name, str) for name in schema.names), "a name is not text")
+        require(len(set(schema.names)) == n, "a name is repeated")
     for levels in filter(None, schema.levels or ()):
-        _require(len(levels) <= MAX_LEVELS, f"a column has over {MAX_LEVELS:,} levels")
+        require(len(levels) <= MAX_LEVELS, f"a column has over {MAX_LEVELS:,} levels")
         distinct = {level for level in levels if level == level}
-        _require(len(distinct) == len(levels), "a level is repeated or NaN")
+        require(len(distinct) == len(levels), "a level is repeated or NaN")
     for j, kind in enumerate(schema.kinds or ()):
         has_levels = schema.levels is not None and schema.levels[j] is not None
-        _require(kind in KINDS and (kind == "category") == has_levels, "a column's kind is wrong")
-
-
-def _require(holds: bool, problem: str) -> None:
-    if not holds:
-        raise ValueError(problem)
+        require(kind in KINDS and (kind == "category") == has_levels, "a column's kind is wrong")

@@ -16,7 +16,7 @@ from narwhals.exceptions import DuplicateError
 
 from jaxboost.data.floats import Source, as_floats, blank, fits_float32, stack
 from jaxboost.data.schema import KINDS, MAX_LEVELS, Level, Schema
-from jaxboost.runtime.threads import in_threads, thread_count
+from jaxboost.runtime.threads import in_threads
 
 _GLANCE = 4096  # rows that usually settle a question about the whole column
 
@@ -371,9 +371,7 @@ def _read_each(
     table: dict[str, nw.Series[Any]], names: Sequence[str], read: Callable[[int], Column]
 ) -> list[Column]:
     batch = 1 if len(table[names[0]]) >= _ROWS_WORTH_THREADS else len(names)
-    batches = in_threads(
-        lambda *ends: list(map(read, range(*ends))), len(names), batch, thread_count(None)
-    )
+    batches = in_threads(lambda *ends: list(map(read, range(*ends))), len(names), batch)
     return [column for columns in batches for column in columns]
 
 

@@ -24,18 +24,9 @@ from jaxboost.distributed.multihost import MultiHostData, find_multihost_layout
 from jaxboost.kernels import cell_type, choose_kernels, count_level_words, fit_layout, sketch
 from jaxboost.kernels.cpu import CpuKernels
 from jaxboost.objective.objective import Batch, Objective, by_position, row_identities
+from jaxboost.runtime import devices
 from jaxboost.runtime.arrays import is_traced, numpy_for, pad_rows, padded_size
-from jaxboost.runtime.devices import (
-    AXIS,
-    COLUMNS,
-    ROWS,
-    WHOLE,
-    Placement,
-    gather,
-    mesh_of,
-    move,
-    spans_processes,
-)
+from jaxboost.runtime.devices import AXIS, COLUMNS, ROWS, WHOLE, Placement, spans_processes
 from jaxboost.runtime.wide import Wide
 from jaxboost.tree.forest import Forest
 from jaxboost.tree.protocol import Kernels
@@ -59,7 +50,9 @@ def put_own(mesh: Mesh, tree: Any, axis: int | None = None) -> Any:
         sharding = NamedSharding(mesh, along(axis))
         return jax.make_array_from_single_device_arrays(tuple(shape), sharding, parts)
 
-    tree = jax.tree.map(partial(move, target=NamedSharding(own_mesh(mesh), along(axis))), tree)
+    tree = jax.tree.map(
+        partial(devices.move, target=NamedSharding(own_mesh(mesh), along(axis))), tree
+    )
     return jax.tree.map(join, tree) if spans_processes(mesh) else tree
 
 
@@ -123,7 +116,7 @@ class Shards:
         source = self._own_source.reshape(-1, self.size)
         lengths = np.diff(row_start)[source] * (self._source >= 0).reshape(source.shape)
         starts = np.pad(lengths.cumsum(axis=1, dtype=np.int32), [(0, 0), (1, 0)])
-        n_entries = padded_size(max(gather(self.mesh, int(starts.max()))))
+        n_entries = padded_size(max(devices.gather(self.mesh, int(starts.max()))))
         shards = [np.zeros((len(source), n_entries), values.dtype) for values in entries]
         for i, count in enumerate(starts[:, -1]):
             at = np.repeat(row_start[source[i]] - starts[i, :-1], lengths[i]) + np.arange(count)
@@ -229,7 +222,7 @@ def keep_layout(kernels: Kernels, state: Any, result: Any) -> tuple[Any, Any]:
 
 def whole_rows(data: Data, mesh: Mesh | None) -> Data:
     """With its traced per-row arrays whole on every device, as the set-up reads them."""
-    if mesh is None or mesh_of(parts := data.per_row()) is None:
+    if mesh is None or devices.mesh_of(parts := data.per_row()) is None:
         return data
     return data.replace(**jax.tree.map(lambda a: put_own(mesh, a) if is_traced(a) else a, parts))
 

@@ -65,11 +65,9 @@ def require_same(mesh: Any, facts: dict[str, Any]) -> None:
 
 
 class MultiHostData(Data):
-    """Every process's rows in turn, but only this one's features, in the columns of `schema`.
+    """Every process's rows in turn, but only this one's features, in the columns of `schema`."""
 
-    Attributes:
-        counts: Each process's number of rows.
-    """
+    counts: list[int]  # each process's number of rows
 
     def __init__(self, own: Data, schema: Schema, mesh: Any) -> None:
         with together(mesh):
@@ -192,11 +190,7 @@ def _list_values(
     """`find_distinct`, wherever X lies."""
     if stays_in_jax(X):
         return jax.device_get((distinct_on_device(X, limit + 1), jnp.isnan(X).any(axis=0)))
-    parts = in_threads(
-        lambda start, stop: find_distinct(np.asarray(X)[:, start:stop], limit),
-        X.shape[1],
-        _THREAD_COLUMNS,
-        threads,
-    )
+    find = lambda start, stop: find_distinct(np.asarray(X)[:, start:stop], limit)
+    parts = in_threads(find, X.shape[1], _THREAD_COLUMNS, threads)
     distinct, has_missing = map(np.concatenate, zip(*parts, strict=True))
     return distinct, has_missing

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 from sklearn.base import ClassifierMixin, RegressorMixin
-from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import Tags, column_or_1d
 from sklearn.utils.class_weight import compute_class_weight
 
@@ -40,20 +39,7 @@ class Regressor(RegressorMixin, Estimator):
     """
 
     _defaults: ClassVar[dict[str, Any]] = Estimator._defaults | {"objective": "squared"}
-
-    def score(
-        self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
-        *,
-        base_margin: Any = None,
-        extras: Any = None,
-        **named_extras: Any,
-    ) -> float:
-        """R² of the predictions."""
-        predictions = self.predict(X, base_margin=base_margin, extras=extras, **named_extras)
-        return r2_score(y, predictions, sample_weight=sample_weight)
+    score = Estimator.score  # and not the mixin's, which takes no margin or extras
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -74,6 +60,7 @@ class Classifier(ClassifierMixin, Estimator):
 
     _defaults: ClassVar[dict[str, Any]] = Estimator._defaults | {"class_weight": None}
     class_weight: Mapping[Any, float] | str | None
+    score = Estimator.score
 
     def _learn_targets(self, y: Any) -> None:
         self.classes_ = find_classes(column_or_1d(y, warn=True))
@@ -89,12 +76,8 @@ class Classifier(ClassifierMixin, Estimator):
     def _reweigh(self, data: Data) -> Data:
         if getattr(self, "class_weight", None) is not None:
             with np.errstate(divide="ignore"):  # a class whose rows all have weight zero
-                factors = compute_class_weight(
-                    self.class_weight,
-                    classes=self.classes_,
-                    y=self.classes_[data.y],
-                    sample_weight=data.weight,
-                )
+                rows = {"y": self.classes_[data.y], "sample_weight": data.weight}
+                factors = compute_class_weight(self.class_weight, classes=self.classes_, **rows)
             weight = np.nan_to_num(factors, posinf=0)[data.y]
             weight = weight if data.weight is None else weight * data.weight
             data.weight = Data(data.X, weight=weight).weight
@@ -131,20 +114,6 @@ class Classifier(ClassifierMixin, Estimator):
             p = self.predict_proba(X, base_margin=base_margin)
             scores = np.log(np.maximum(p, np.finfo(float).tiny))
         return scores[:, 1] - scores[:, 0] if scores.shape[1:] == (2,) else scores
-
-    def score(
-        self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
-        *,
-        base_margin: Any = None,
-        extras: Any = None,
-        **named_extras: Any,
-    ) -> float:
-        """The share of labels that are predicted."""
-        labels = self.predict(X, base_margin=base_margin, extras=extras, **named_extras)
-        return accuracy_score(y, labels, sample_weight=sample_weight)
 
     @property
     def coef_(self) -> Float[np.ndarray, "outputs features"]:

@@ -8,6 +8,8 @@ from typing import Any, ClassVar, Self
 import jax
 import numpy as np
 from jaxtyping import Float
+from sklearn.base import is_classifier
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import check_array
 from sklearn.utils.metadata_routing import MetadataRequest
 from sklearn.utils.validation import validate_data
@@ -155,7 +157,7 @@ class Estimator(Parameterised):
 
     def _rows(self, X: Any, base_margin: Any = None, extras: Any = None, **named: Any) -> Data:
         """Rows to predict."""
-        link = self._fitted().spec.link
+        link = self._trained().spec.link
         taken = extras_named_by(link, 1) if named else []
         for name in named.keys() - taken:
             raise TypeError(describe_unknown(name, ["base_margin", "extras", *taken]))
@@ -169,21 +171,33 @@ class Estimator(Parameterised):
         predictions = self.model_.predict(rows, device=self._device)
         return jax.tree.map(lambda a: np.asarray(a, np.float64), predictions)
 
+    def score(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        base_margin: Any = None,
+        extras: Any = None,
+        **named_extras: Any,
+    ) -> float:
+        """R² of the predictions or, for a classifier, the share of labels that are predicted."""
+        predictions = self.predict(X, base_margin=base_margin, extras=extras, **named_extras)
+        measure = accuracy_score if is_classifier(self) else r2_score
+        return measure(y, predictions, sample_weight=sample_weight)
+
     def apply(self, X: Any) -> np.ndarray:
         """The leaf that each row reaches in each tree: `(n, trees)`."""
-        return np.asarray(self._fitted().apply(self._features(X), device=self._device))
+        return np.asarray(self._trained().apply(self._features(X), device=self._device))
 
     @property
     def _device(self) -> Any:
         return vars(self).get("device")
 
-    def _fitted(self) -> Model:
-        return self._trained()
-
     @property
     def feature_importances_(self) -> Float[np.ndarray, " features"]:
         """Each feature's share of `importance_type`. All are zero if no tree has a split."""
-        model = self._fitted()
+        model = self._trained()
         if model.linear is not None:
             raise AttributeError("booster='gblinear' has no feature_importances_. Use coef_.")
         values = np.asarray(model.importances(self.importance_type), np.float64)
@@ -192,22 +206,22 @@ class Estimator(Parameterised):
     @property
     def coef_(self) -> Float[np.ndarray, "*outputs features"]:
         """The coefficients of `booster="gblinear"`."""
-        return np.asarray(self._fitted().coef, np.float64)
+        return np.asarray(self._trained().coef, np.float64)
 
     @property
     def intercept_(self) -> Any:
         """The raw score that the trees, or `X @ coef_.T`, add to."""
-        return np.asarray(self._fitted().base_score, np.float64)[()]
+        return np.asarray(self._trained().base_score, np.float64)[()]
 
     @property
     def best_iteration_(self) -> int:
         """The last round that predictions use, counted from 0."""
-        return int(self._fitted().best_iteration)
+        return int(self._trained().best_iteration)
 
     @property
     def evals_result_(self) -> dict[str, dict[str, Any]]:
         """`evals_result_[set][name]` has the value after each round."""
-        return self._fitted().history
+        return self._trained().history
 
     def get_metadata_routing(self) -> MetadataRequest:
         """The extras that the objective names are requested with no `set_fit_request`."""

@@ -13,20 +13,13 @@ from scipy.special import expit
 
 from jaxboost.config import MAX_FEATURES, MAX_OUTPUTS
 from jaxboost.data.schema import Level, Schema
-from jaxboost.export.xgboost_trees import (
-    check_rows,
-    check_thresholds,
-    read_array,
-    read_count,
-    read_trees,
-    write_floats,
-    write_trees,
-)
+from jaxboost.export import xgboost_trees
+from jaxboost.export.xgboost_trees import read_array, read_count, write_floats
 from jaxboost.losses.links import LINKS
 from jaxboost.model.model import Model
 from jaxboost.model.spec import Linear, Spec, layout_params
-from jaxboost.model.validation import require, validate
-from jaxboost.runtime.arrays import read_only
+from jaxboost.model.validation import validate
+from jaxboost.runtime.arrays import read_only, require
 from jaxboost.runtime.files import write_bytes
 from jaxboost.runtime.wide import Wide
 from jaxboost.tree.forest import Forest, no_trees
@@ -84,9 +77,9 @@ def to_json(
     link = _link_name(block)
     forest = None if model.linear is not None else model.used_trees("Exporting")
     if forest is not None and X is not None:
-        check_rows(model, forest, X)
+        xgboost_trees.check_rows(model, forest, X)
     elif forest is not None and objective is None:
-        check_thresholds(model, forest)
+        xgboost_trees.check_thresholds(model, forest)
 
     # What XGBoost's base score cannot carry goes into the first trees, or the linear bias.
     intercept = np.asarray(model.intercept, np.float64) + spec.offset
@@ -153,7 +146,7 @@ def _write_forest(forest: Forest, spec: Spec) -> dict[str, Any]:
         "gbtree_model_param": {"num_parallel_tree": str(parallel), "num_trees": str(n_trees)},
         "iteration_indptr": list(range(0, n_trees + 1, spec.trees_per_round)),
         "tree_info": forest.output.tolist(),
-        "trees": write_trees(forest, spec.schema),
+        "trees": xgboost_trees.write_trees(forest, spec.schema),
     }
     return {"name": "gbtree", "model": block}
 
@@ -176,10 +169,8 @@ def from_json(document: Any) -> tuple[Model, dict[str, Any], dict[str, str]]:
 
 
 def _read_model(learner: Any) -> Model:
-    sizes, link = (
-        {"num_target": "1"} | learner["learner_model_param"],
-        _link_name(learner["objective"]),
-    )
+    sizes = {"num_target": "1"} | learner["learner_model_param"]
+    link = _link_name(learner["objective"])
     k = max(1, *(read_count(sizes, name, 0, MAX_OUTPUTS) for name in ("num_class", "num_target")))
     n_features = read_count(sizes, "num_feature", 1, MAX_FEATURES)
     intercept = _read_base_score(sizes, link, k)
@@ -197,7 +188,7 @@ def _read_model(learner: Any) -> Model:
         # Dropout scales each tree. XGBoost 3.4 keeps the scales with the trees, and 3.2 above them.
         scales = {"weight_drop": np.ones(len(block["trees"]))} | booster | block
         weights = read_array(scales, "weight_drop", np.float32, len(block["trees"]))
-        forest = read_trees(block, weights, schema, k)
+        forest = xgboost_trees.read_trees(block, weights, schema, k)
         n_rounds, per_round = _read_rounds(block, forest, k)
 
     spec = Spec(schema, LINKS.get(link), k if k > 1 else None, (0.0,) * k, False, per_round)

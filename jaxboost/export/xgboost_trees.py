@@ -1,4 +1,8 @@
-"""Reading the plain fields of XGBoost's JSON model, none of which can be trusted."""
+"""The trees of XGBoost's JSON model, none of whose fields can be trusted.
+
+We test `x <= threshold` in float64, and XGBoost `float32(x) < condition`. It sends a split's listed
+levels right, wherever missing values go; our set holds those that go against missing values.
+"""
 
 from typing import Any
 
@@ -11,8 +15,7 @@ from jaxboost.data.dataset import as_data
 from jaxboost.data.schema import MAX_LEVELS, Schema
 from jaxboost.kernels.cpu.predict import host_forest, walk_on_host
 from jaxboost.model.model import Model
-from jaxboost.model.validation import require
-from jaxboost.runtime.arrays import read_only
+from jaxboost.runtime.arrays import read_only, require
 from jaxboost.runtime.threads import thread_count
 from jaxboost.tree.forest import Forest, Nodes, levels_in, no_trees, parents
 
@@ -132,9 +135,8 @@ def _read_tree(tree: Any, weight: float, n_features: int, listed: list[np.ndarra
     """The levels that each categorical split sends right are appended to `listed`."""
     size = read_count(tree["tree_param"], "num_nodes", 1)
     width = max(1, read_count(tree["tree_param"], "size_leaf_vector", 0))
-    left, right = (
-        read_array(tree, f"{side}_children", np.int64, size) for side in ("left", "right")
-    )
+    left = read_array(tree, "left_children", np.int64, size)
+    right = read_array(tree, "right_children", np.int64, size)
     order = _reachable(left, right)
     place = np.zeros(size, np.int32)
     place[order] = np.arange(len(order))
@@ -230,9 +232,8 @@ def to_thresholds(condition: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]
     with np.errstate(over="ignore"):
         below = np.nextafter(condition, np.float32(-np.inf))
         middle = (below.astype(np.float64) + condition) / 2
-        return np.where(
-            middle.astype(np.float32) < condition, middle, np.nextafter(middle, -np.inf)
-        )
+        rounds_under = middle.astype(np.float32) < condition
+        return np.where(rounds_under, middle, np.nextafter(middle, -np.inf))
 
 
 def check_thresholds(model: Model, forest: Forest) -> None:

@@ -28,15 +28,11 @@ _COUNTS, _CLAIMS, _ROWS = 0, 2, 4
 
 @dataclass(frozen=True)
 class CudaKernels(XlaKernels):
-    """A sparse table, or one with over 1,024 bins in a feature, is left to the portable passes.
-
-    Attributes:
-        limit: The grid to aim for. Every GPU can launch 256 threads with 48 KiB, whatever their
-            registers, and an H100 holds half of these blocks at once.
-        launch: What runs a kernel.
-    """
+    """A sparse table, or one with over 1,024 bins in a feature, is left to the portable passes."""
 
     method: str | None = "scatter"
+    # The grid to aim for. Every GPU can launch 256 threads with 48 KiB, whatever their registers,
+    # and an H100 holds half of these blocks at once.
     limit: Grid = Grid(blocks=1056, threads=256, shared_words=12_288)
     launch: Callable[..., tuple] = ptx.launch
 
@@ -107,6 +103,10 @@ def add_rows(
     length: Any,
     sums: Any,
 ) -> None:
+    """A block takes one group of features, two lanes, and an equal share of the rows of all spans.
+
+    Shared memory adds only 32 bits at a time, so a sum is two words, with a carry between them.
+    """
     n, n_words, lanes, width, n_features = sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]
     n_bins, widest, per_word, group_words = sizes[5], sizes[6], sizes[7], sizes[8]
     groups = (n_words + group_words - 1) // group_words
@@ -199,6 +199,10 @@ def move_rows(
     rows: Any,
     moved: Any,
 ) -> None:
+    """A block sorts a tile of rows in shared memory, and claims places at both ends of their span.
+
+    So the order of a node's rows differs from run to run, which integer sums cannot notice.
+    """
     n, width, widest, tile = sizes[0], sizes[1], sizes[2], _MOVES_PER_THREAD * threads
     first = block * tile  # blocks take the tiles of all spans in turn
     for slot in range(width):

@@ -4,7 +4,6 @@ import difflib
 from collections.abc import Callable
 from typing import Any
 
-from jaxboost.losses import classification, likelihoods, ranking, regression, survival
 from jaxboost.losses.classification import (
     exponential,
     focal,
@@ -73,32 +72,9 @@ __all__ = [
 ]
 
 BUILT_IN: dict[str, Loss | Callable[[], Loss]] = {
-    "squared": regression.squared,
-    "absolute": regression.absolute,
-    "huber": regression.huber,
-    "pseudo_huber": regression.pseudo_huber,
-    "log_cosh": regression.log_cosh,
-    "quantile": regression.quantile,
-    "multi_quantile": regression.multi_quantile,
-    "expectile": regression.expectile,
-    "logistic": classification.logistic,
-    "exponential": classification.exponential,
-    "focal": classification.focal,
-    "softmax": classification.softmax,
-    "multilabel": classification.multilabel,
-    "ordinal": classification.ordinal,
-    "poisson": regression.poisson,
-    "gamma": regression.gamma,
-    "tweedie": regression.tweedie,
-    "negative_binomial": likelihoods.negative_binomial,
-    "normal": likelihoods.normal,
-    "student_t": likelihoods.student_t,
-    "multivariate_normal": likelihoods.multivariate_normal,
-    "cox": survival.cox,
-    "aft": survival.aft,
-    "pairwise": ranking.pairwise,
-    "lambdarank": ranking.lambdarank,
-    "listwise": ranking.listwise,
+    name: globals()[name]
+    for name in __all__
+    if name not in ("Likelihood", "Loss", "as_loss", "likelihood", "survival_curves")
 }
 
 

@@ -8,9 +8,7 @@ from jaxtyping import Array, Float
 from jaxboost.losses import checks, links
 from jaxboost.losses.loss import Loss
 from jaxboost.losses.numerics import safe_exp
-
-Scalar = Float[Array, ""]
-Vector = Float[Array, " k"]
+from jaxboost.runtime.arrays import Scalar, Vector
 
 
 def _check_probabilities(y: np.ndarray) -> None:

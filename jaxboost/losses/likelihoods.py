@@ -20,14 +20,13 @@ from jaxboost.losses.loss import Loss
 from jaxboost.losses.numerics import clip_value, log_rising_ratio
 from jaxboost.metrics import Metric
 from jaxboost.metrics.pointwise import rmse
+from jaxboost.runtime.arrays import Scalar, Vector
 
 Function = Callable[..., Any]
 
 _QUADRATURE_POINTS = 7
 _QUANTILE_DRAWS = 4096
 
-Scalar = Float[Array, ""]
-Vector = Float[Array, " k"]
 Rule = tuple[Float[Array, "points *m"], Float[Array, " points"]]
 
 
@@ -181,9 +180,8 @@ def _default_points(
 ) -> tuple[Array, Array]:
     """Gauss-Hermite nodes carried over by the quantile function, or else fixed draws."""
     nodes, weights = np.polynomial.hermite_e.hermegauss(_QUADRATURE_POINTS)
-    targets = _quantiles(
-        inverse_cdf, prediction, jnp.asarray([NormalDist().cdf(z) for z in nodes]), extras
-    )
+    levels = jnp.asarray([NormalDist().cdf(z) for z in nodes])
+    targets = _quantiles(inverse_cdf, prediction, levels, extras)
     if targets is not None:
         return targets, jnp.asarray(weights)
     return _draw(sampler, prediction, jax.random.key(0), draws, extras), jnp.ones(draws)
@@ -200,11 +198,8 @@ def _quantiles(fn: Function | None, prediction: Array, levels: Array, extras: di
 def _extras(fn: Function | None, skip: int) -> dict[str, inspect.Parameter]:
     """The parameters that `fn` names after its first `skip`."""
     parameters = [*inspect.signature(fn).parameters.values()][skip:] if fn else []
-    return {
-        p.name: p.replace(kind=p.KEYWORD_ONLY)
-        for p in parameters
-        if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
-    }
+    by_name = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+    return {p.name: p.replace(kind=p.KEYWORD_ONLY) for p in parameters if p.kind in by_name}
 
 
 def _call(fn: Function, /, *args: Array, **extras: Array) -> Any:

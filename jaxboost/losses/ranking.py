@@ -11,11 +11,10 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxboost.losses import checks
 from jaxboost.losses.loss import Loss
 from jaxboost.metrics.ordering import discount, gain
+from jaxboost.runtime.arrays import Column, Scalar
 from jaxboost.runtime.sorting import argsort
 
-Column = Float[Array, " n"]
 Mask = Bool[Array, " n"]
-Scalar = Float[Array, ""]
 
 # These two keep the work linear in the size of a group.
 _BLOCK = 512

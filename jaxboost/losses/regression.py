@@ -9,10 +9,9 @@ from jaxtyping import Array, Float
 from jaxboost.losses import checks, links
 from jaxboost.losses.loss import Loss
 from jaxboost.losses.numerics import safe_exp
-from jaxboost.runtime.arrays import is_traced
+from jaxboost.runtime.arrays import Scalar, is_traced
 
 Outputs = Float[Array, "*m"]
-Scalar = Float[Array, ""]
 
 
 def _of_residual(penalty: Callable[[Outputs], Outputs], metric: str | None) -> Loss:

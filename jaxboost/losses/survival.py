@@ -14,9 +14,7 @@ from jaxboost.losses.loss import Loss
 from jaxboost.losses.numerics import log_running_sum, safe_exp
 from jaxboost.metrics import Metric
 from jaxboost.metrics.ordering import concordance, run_last, run_starts
-
-Column = Float[Array, " n"]
-Scalar = Float[Array, ""]
+from jaxboost.runtime.arrays import Column, Scalar
 
 
 def _check_events(y: np.ndarray) -> None:

@@ -139,9 +139,8 @@ def _grow(
     objective = replace(problem.objective, weight=weight)
     problem = put(replace(problem, objective=objective, n_rows=as_real(np.count_nonzero(weight))))
     state = training.state._replace(round=put(np.int32(index)))  # the round seeds the sampling
-    training = replace(
-        training, problem=problem, state=state, rates=np.ones_like(training.rates[:1])
-    )
+    rates = np.ones_like(training.rates[:1])
+    training = replace(training, problem=problem, state=state, rates=rates)
     ((state, result),) = run_in_chunks(training, data)
     return result.trees, np.asarray(state.scores)[:, :n].argmax(axis=0)
 

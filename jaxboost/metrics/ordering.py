@@ -1,4 +1,8 @@
-"""Metrics of how well the predictions order a whole set, or each of its groups."""
+"""Metrics of how well the predictions order a whole set, or each of its groups.
+
+In a group, tied scores count as the mean over all their orders. A group weighs the mean of its
+rows' weights, and scores 1 if it has no relevant row. Rows of weight zero are left out.
+"""
 
 from collections.abc import Callable
 from functools import reduce
@@ -11,14 +15,13 @@ from jax import lax
 from jax.ops import segment_max, segment_sum
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from jaxboost.runtime.arrays import Column, Scalar
 from jaxboost.runtime.ffi import is_usable, run
 from jaxboost.runtime.numba_jit import U, inline, kernel
 from jaxboost.runtime.sorting import FEW_ROWS, argsort, threads_for_sorting
 from jaxboost.runtime.threads import share
 
 Rows = Float[Array, "n *k"]
-Column = Float[Array, " n"]
-Scalar = Float[Array, ""]
 _PAIR_BLOCK = 8192  # fixed, so that sums do not depend on the number of threads
 Ids = Int[Array, " n"]
 
@@ -100,9 +103,8 @@ def _portable_pairs(order: Array, score: Column, positive: Column, negative: Col
 def _pairs(order: Array, score: Column, positive: Column, negative: Column) -> Scalar:
     if len(order) < FEW_ROWS or not is_usable():
         return _portable_pairs(order, score, positive, negative)
-    return lax.platform_dependent(
-        order, score, positive, negative, cpu=ordered_pairs, default=_portable_pairs
-    )
+    arrays = order, score, positive, negative
+    return lax.platform_dependent(*arrays, cpu=ordered_pairs, default=_portable_pairs)
 
 
 @_pairs.defjvp
@@ -182,9 +184,8 @@ def ordered_pairs(
     """The sum of positive × negative over pairs in which the positive scores more; half if tied."""
     sums = jax.ShapeDtypeStruct((3, -(-len(order) // _PAIR_BLOCK)), positive.dtype)
     reads = order, score, positive, negative
-    pairs, above, below = run(_pair_blocks, threads_for_sorting(len(order)), reads, writes=(sums,))[
-        0
-    ]
+    threads = threads_for_sorting(len(order))
+    pairs, above, below = run(_pair_blocks, threads, reads, writes=(sums,))[0]
     return pairs.sum() + jnp.sum(above[1:] * jnp.cumsum(below)[:-1])
 
 
@@ -216,9 +217,8 @@ def _pair_blocks(
             lower_positives = lower_positives if tied else positives
             lower_negatives = lower_negatives if tied else negatives
             positives += positive[row]
-            twice += positive[row] * (lower_negatives + negatives) + negative[row] * (
-                positives - lower_positives
-            )
+            as_negative = negative[row] * (positives - lower_positives)
+            twice += positive[row] * (lower_negatives + negatives) + as_negative
             negatives += negative[row]
         sums[0, block], sums[1, block], sums[2, block] = twice / 2, positives, negatives
 
@@ -262,9 +262,8 @@ def ndcg(
     worth = discount(jnp.arange(n) - run_first(run_starts(sorted_ids)), k or n)
     tie = run_first(run_starts(sorted_ids, score))
     shared = _sum_by(tie, ranked)[tie] / _sum_by(tie, jnp.ones_like(ranked))[tie]
-    return _mean_over_groups(
-        _sum_by(sorted_ids, shared * worth), _sum_by(sorted_ids, ideal * worth), ids, weight
-    )
+    found, best = _sum_by(sorted_ids, shared * worth), _sum_by(sorted_ids, ideal * worth)
+    return _mean_over_groups(found, best, ids, weight)
 
 
 def mean_average_precision(

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxboost.runtime.arrays import Column, Scalar
+
 Rows = Float[Array, "n *m"]
-Column = Float[Array, " n"]
-Scalar = Float[Array, ""]
 
 
 def _mean(values: Rows, weight: Column) -> Scalar:

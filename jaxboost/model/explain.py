@@ -146,12 +146,10 @@ def _mean(forest: Forest, share: Float[np.ndarray, " nodes"], k: int) -> Float[n
 
 def _quadrature(most_features: np.ndarray) -> _Quadrature:
     counts, which = np.unique(np.maximum(1, (most_features + 1) // 2), return_inverse=True)
-    points, weights = map(
-        np.concatenate, zip(*map(np.polynomial.legendre.leggauss, counts), strict=True)
-    )
-    return _Quadrature(
-        (points + 1) / 2, weights / 2, (counts.cumsum() - counts)[which], counts[which]
-    )
+    rules = map(np.polynomial.legendre.leggauss, counts)
+    points, weights = map(np.concatenate, zip(*rules, strict=True))
+    start = counts.cumsum() - counts
+    return _Quadrature((points + 1) / 2, weights / 2, start[which], counts[which])
 
 
 @entry

@@ -11,8 +11,8 @@ import numpy as np
 from jaxboost.data.schema import Schema
 from jaxboost.losses.links import LINKS, link_name
 from jaxboost.model.spec import Linear, Spec, UnsavedLink
-from jaxboost.model.validation import checked_trees, require, validate
-from jaxboost.runtime.arrays import is_traced, read_only
+from jaxboost.model.validation import checked_trees, validate
+from jaxboost.runtime.arrays import is_traced, read_only, require
 from jaxboost.runtime.files import replacing
 from jaxboost.runtime.wide import Wide
 from jaxboost.tree.forest import Forest, Nodes
@@ -137,9 +137,8 @@ def _read_arrays(file: BinaryIO) -> dict[str, np.ndarray]:
                 require(np.lib.format.read_magic(member) == (1, 0), f"{name} has an unknown header")
                 shape, by_column, dtype = np.lib.format.read_array_header_1_0(member)
                 require(dtype.kind in "biuf", f"{name} does not hold numbers")
-                array = np.frombuffer(member.read(), dtype).reshape(
-                    shape, order="F" if by_column else "C"
-                )
+                array = np.frombuffer(member.read(), dtype)
+            array = array.reshape(shape, order="F" if by_column else "C")
             arrays[name] = read_only(array.astype(dtype.newbyteorder("="), order="C"))
     return arrays
 
@@ -149,11 +148,8 @@ def _write_link(link: Any) -> dict[str, str] | None:
         return None
     if name := link_name(link):
         return {"built_in": name}
-    return {
-        "custom": link.name
-        if isinstance(link, UnsavedLink)
-        else getattr(link, "__name__", "a function")
-    }
+    name = link.name if isinstance(link, UnsavedLink) else getattr(link, "__name__", "a function")
+    return {"custom": name}
 
 
 def _read_link(stored: dict[str, str] | None) -> Any:

@@ -193,12 +193,10 @@ def trace_link(
     def call(raw: Array, inputs: dict[str, Any], params: Any) -> Any:
         return link(raw, **{name: (inputs | {"params": params})[name] for name in names})
 
-    return choose_dtypes(
-        {name: extras[name] for name in names if name != "params"},
-        lambda inputs: trace_explained(
-            "link", call, shapes(raw, 1), shapes(inputs, 1), shapes(params)
-        ),
-    )
+    def attempt(inputs: dict[str, Any]) -> Traced:
+        return trace_explained("link", call, shapes(raw, 1), shapes(inputs, 1), shapes(params))
+
+    return choose_dtypes({name: extras[name] for name in names if name != "params"}, attempt)
 
 
 def apply_link(link: Any, raw: Float[Any, "n ..."], extras: dict[str, Any], params: Any) -> Any:

@@ -9,15 +9,11 @@ from jaxboost.config import MAX_FEATURES, MAX_OUTPUTS
 from jaxboost.data.schema import MAX_LEVELS, Schema
 from jaxboost.losses.links import link_name
 from jaxboost.model.spec import Linear, Spec
+from jaxboost.runtime.arrays import require
 from jaxboost.tree.forest import Forest, compact
 
 _REAL = np.float32, np.float64
 _MOST_WORDS = MAX_LEVELS // 32 + 1
-
-
-def require(condition: Any, problem: str) -> None:
-    if not np.all(condition):
-        raise ValueError(problem)
 
 
 def _is_count(value: Any, least: int) -> bool:
@@ -51,15 +47,12 @@ def validate(
         require(n_rounds == 0, "it has both trees and coefficients")
         _validate_linear(linear, k, n_features)
         n_rounds = linear.n_rounds
-    require(
-        _is_count(best_iteration, -1) and best_iteration < n_rounds,
-        "its best round is out of range",
-    )
+    fits = _is_count(best_iteration, -1) and best_iteration < n_rounds
+    require(fits, "its best round is out of range")
     for values in history.values():
         shapes = [series.shape for series in values.values()]
-        require(
-            "loss" in values and set(shapes) == {(n_rounds,)}, "its history has the wrong length"
-        )
+        fits = "loss" in values and set(shapes) == {(n_rounds,)}
+        require(fits, "its history has the wrong length")
 
 
 def checked_trees(forest: Forest, spec: Spec, n_trees: int | None = None) -> Forest:
@@ -128,16 +121,13 @@ def _validate_trees(forest: Forest, n_outputs: int, schema: Schema) -> None:
     require(end_to_end and np.all(size > 0), "its trees do not add up to its nodes")
     width = nodes.value.shape[1]
     require(width in (1, n_outputs), "its leaves have the wrong width")
-    require(
-        (forest.output >= 0) & (forest.output <= n_outputs - width),
-        "a tree's output is out of range",
-    )
+    in_range = (forest.output >= 0) & (forest.output <= n_outputs - width)
+    require(in_range, "a tree's output is out of range")
 
     root, inner = np.repeat(forest.root, size), nodes.left != 0
     number, left = np.arange(len(root)) - root, nodes.left.astype(np.int64)
-    require(
-        ~inner | ((left > number) & (left + 1 < np.repeat(size, size))), "a child is out of range"
-    )
+    in_range = (left > number) & (left + 1 < np.repeat(size, size))
+    require(~inner | in_range, "a child is out of range")
     children = (root + left)[inner]
     parents = np.bincount(np.concatenate([children, children + 1]), minlength=len(root))
     require(parents == (number > 0), "a node does not have exactly one parent")

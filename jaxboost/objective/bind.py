@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -15,14 +16,9 @@ from jaxtyping import Bool, Int
 from jaxboost.config import MAX_WORKING_BYTES
 from jaxboost.data.dataset import Data
 from jaxboost.losses.loss import Loss
+from jaxboost.objective import signatures
 from jaxboost.objective.objective import Batch, Objective
-from jaxboost.objective.signatures import (
-    choose_dtypes,
-    named_arguments,
-    require_scalar,
-    shapes,
-    trace_explained,
-)
+from jaxboost.objective.signatures import named_arguments, shapes
 from jaxboost.runtime.arrays import as_real, is_traced, pad_rows, real_dtype
 from jaxboost.runtime.jaxprs import Traced, trace, with_key_of
 
@@ -117,12 +113,9 @@ def rebind(objective: Objective, loss: Loss, n_outputs: int | None) -> Objective
     if loss.scope != objective.scope:
         raise ValueError(f"The loss must have the first one's scope, {objective.scope!r}.")
     extras = objective.batches[0].inputs.keys() - {"y", "mask"}
-    batches = [
-        _trace_batch(
-            loss, extras, n_outputs, objective.params, b.inputs, b.rows, objective.whole_size
-        )._replace(real=b.real)
-        for b in objective.batches
-    ]
+    retrace = partial(_trace_batch, loss, extras, n_outputs, objective.params)
+    whole, old = objective.whole_size, objective.batches
+    batches = [retrace(b.inputs, b.rows, whole)._replace(real=b.real) for b in old]
     return replace(objective, batches=tuple(batches))
 
 
@@ -148,17 +141,17 @@ def _trace_batch(
     def attempt(fn: Callable[..., Any], inputs: dict[str, Any]) -> Traced:
         names = named_arguments(fn, 2 + (loss.scope == "group"), extras, special, "loss")
         call = _adapt(fn, loss, names, n_outputs)
-        return trace_explained("loss", call, pred, shapes(inputs, drop), shapes(params))
+        return signatures.trace_explained("loss", call, pred, shapes(inputs, drop), shapes(params))
 
     try:
-        inputs, fn = choose_dtypes(inputs, lambda inputs: attempt(loss.fn, inputs))
+        inputs, fn = signatures.choose_dtypes(inputs, lambda inputs: attempt(loss.fn, inputs))
     except (TypeError, IndexError, ValueError) as error:
         if inputs["y"] is None:
             error.add_note("No y was given, so the loss got None. If it needs targets, pass y.")
         elif n_outputs is None and _NOT_A_VECTOR.search(str(error)):
             error.add_note("Each row has one score. For K of them, use jb.Loss(fn, n_outputs=K).")
         raise
-    require_scalar(fn, "loss", _VECTOR_CURES[loss.scope])
+    signatures.require_scalar(fn, "loss", _VECTOR_CURES[loss.scope])
     if loss.scope != "row":
         _check_memory(fn, inputs["mask"].shape[:1] if loss.scope == "group" else ())
     arguments = pred, shapes(inputs, drop), shapes(params)
@@ -184,9 +177,8 @@ def _adapt(fn: Callable[..., Any], loss: Loss, names: list[str], n_outputs: int 
     def call(pred: Any, inputs: dict[str, Any], params: Any) -> Any:
         given = inputs | {"params": params}
         mask = [inputs["mask"]] if loss.scope == "group" else []
-        value = fn(
-            pred.T if n_outputs else pred[0], inputs["y"], *mask, **{k: given[k] for k in names}
-        )
+        named = {name: given[name] for name in names}
+        value = fn(pred.T if n_outputs else pred[0], inputs["y"], *mask, **named)
         if (
             isinstance(value, jax.Array | np.ndarray | np.generic | float | int)
             and np.size(value) == 1
@@ -217,9 +209,8 @@ def _trace_gradient(fn: Traced, pred: Any, inputs: Any, params: Any) -> Traced:
 
 def _trace_hessian(fn: Traced, pred: Any, inputs: Any, params: Any) -> Traced | None:
     def second(pred: Any, constants: Any, *rest: Any) -> Any:
-        return jax.jvp(
-            jax.grad(lambda p: Traced(constants, fn.program)(p, *rest)), (pred,), (pred,)
-        )
+        gradient = jax.grad(lambda p: Traced(constants, fn.program)(p, *rest))
+        return jax.jvp(gradient, (pred,), (pred,))
 
     try:
         return trace(second, pred, shapes(fn.constants), inputs, params)

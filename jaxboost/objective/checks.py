@@ -289,11 +289,8 @@ def check_progress(
     terms, g = by_row(objective, scores, data, in_order)
     raw, lost = np.asarray(in_order(scores))[:, : len(data)], np.isnan(terms)
     has_gradient = np.isfinite(g).all(axis=0) & (g != 0).any(axis=0)
-    broken = (
-        np.isinf(terms)
-        | (lost & (has_gradient | objective.coupled))
-        | ~np.isfinite(raw).all(axis=0)
-    )
+    broken = np.isinf(terms) | ~np.isfinite(raw).all(axis=0)
+    broken |= lost & (has_gradient | objective.coupled)
     if lost.any() and not broken.any():
         broken = lost & ~np.asarray(in_order(_saturated(objective, start, scores)))[: len(data)]
     if broken.any():
@@ -339,6 +336,5 @@ def _saturated(objective: Objective, start: Array, scores: Array) -> Bool[Array,
         finite = jnp.isfinite(terms) & jnp.isfinite(g).all(axis=0)
         inside, outside = jnp.where(finite, middle, inside), jnp.where(finite, outside, middle)
     first, last = (jnp.abs(evaluate_rows(objective, at)[1]).sum(axis=0) for at in (start, inside))
-    return last <= _FLAT * jnp.maximum(
-        first, first.sum() / objective.weight.sum() * objective.weight
-    )
+    typical = first.sum() / objective.weight.sum() * objective.weight
+    return last <= _FLAT * jnp.maximum(first, typical)

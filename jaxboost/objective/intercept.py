@@ -22,7 +22,7 @@ from jaxboost.objective.objective import Objective, finite_or_zero, noise
 from jaxboost.objective.safeguards import Safeguards, measure
 from jaxboost.runtime.arrays import as_real, is_traced, ratio
 from jaxboost.runtime.cached_jit import cached_jit
-from jaxboost.runtime.threads import in_threads, thread_count
+from jaxboost.runtime.threads import in_threads
 
 _PERTURBATION = 1e-2
 _LABELS = 256
@@ -85,7 +85,7 @@ def _by_label(objective: Objective, data: Data, k: int) -> tuple[Objective, Arra
         or not np.isin(y[:_LABELS], _ALL_LABELS).all()
     ):
         return None
-    counts = in_threads(partial(_weigh_labels, y, data.weight), len(y), _RUN, thread_count(None))
+    counts = in_threads(partial(_weigh_labels, y, data.weight), len(y), _RUN)
     if any(count is None for count in counts):
         return None
     weight = np.sum(counts, axis=0)
@@ -128,10 +128,8 @@ def _guesses(y: Any) -> Float[Array, " guesses"]:
     """Zero; a typical target, for losses that flatten far from it; points in common domains."""
     if y is None:
         return as_real([0, 0, 1, 0.5])
-    xp, sample = (
-        jnp if isinstance(y, jax.Array) else np,
-        as_real(y[:: max(1, len(y) // 4096)]).ravel(),
-    )
+    xp = jnp if isinstance(y, jax.Array) else np
+    sample = as_real(y[:: max(1, len(y) // 4096)]).ravel()
     return as_real([0, xp.sort(xp.nan_to_num(sample))[len(sample) // 2], 1, 0.5])
 
 
@@ -160,9 +158,8 @@ def _total_slopes(constant: Float[Array, " k"], arguments: tuple[Objective, Arra
 
     def total(k: Array) -> Array:
         unit = (jnp.arange(len(at)) == k).astype(at.dtype)[:, None]
-        return finite_or_zero(
-            smooth_slopes(objective, scores, unit, width[k, None], guards.kinked[k])
-        ).sum()
+        slopes = smooth_slopes(objective, scores, unit, width[k, None], guards.kinked[k])
+        return finite_or_zero(slopes).sum()
 
     return lax.map(total, jnp.arange(len(at)))
 
@@ -193,9 +190,8 @@ def _search(objective: Objective, margin: Array, guesses: Array, seed: Any, mixe
 
     def best_parting() -> Array:  # an unlucky one loses a component for good
         starts = [_part(objective, margin, constant, twinned, seed ^ i) for i in range(_PARTINGS)]
-        return _lowest(
-            objective, margin, jnp.stack([_descend(objective, margin, s, blocks) for s in starts])
-        )
+        ends = [_descend(objective, margin, start, blocks) for start in starts]
+        return _lowest(objective, margin, jnp.stack(ends))
 
     if is_traced(twinned):
         return lax.cond(twinned.any(), best_parting, lambda: constant)
@@ -293,7 +289,7 @@ def _descend(
         step = direction * stride
         if len(blocks) < len(start):  # searched side by side, the outputs only propose a direction
             stop = Stop(slope=1e-3 * jnp.abs(total), rtol=1e-3, max_trials=24)
-            line = lambda t: slopes(t * direction, direction)  # noqa: E731
+            line = lambda t: slopes(t * direction, direction)
             step = direction * find_crossing(line, total * direction, stride, stop).distance
         initial, smallest = (total * step).sum(), precision * jnp.abs(constant) + _SMALLEST_STEP
         left = _SLOPE_LEFT * several * initial

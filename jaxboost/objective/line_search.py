@@ -102,9 +102,8 @@ def find_crossing(
         return ~b.done.all() & ~negligible & (b.count < stop.max_trials)
 
     unbracketed = zero, initial_slope, zero + jnp.inf, zero
-    start = _Bracket(
-        jnp.where(idle, 0, guess), *unbracketed, idle, Crossing(zero, zero), jnp.int32(0)
-    )
+    first = jnp.where(idle, 0, guess)
+    start = _Bracket(first, *unbracketed, idle, Crossing(zero, zero), jnp.int32(0))
     return lax.while_loop(unfinished, advance, start).found
 
 
@@ -117,6 +116,5 @@ def slopes_along(
     """Each entry's slope. A row that a move has taken out of the loss's domain has gone too far."""
     slopes = gradient * direction
     slopes = jnp.where(jnp.isnan(slopes), 0, slopes)
-    return jnp.where(
-        jnp.isfinite(terms) | (direction == 0), slopes, jnp.where(was_finite, jnp.inf, 0)
-    )
+    inside = jnp.isfinite(terms) | (direction == 0)
+    return jnp.where(inside, slopes, jnp.where(was_finite, jnp.inf, 0))

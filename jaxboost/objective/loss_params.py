@@ -50,9 +50,8 @@ def start_learning(
             return replace(objective, params=params).mean(scores)
 
         value, grad = jax.value_and_grad(loss_at)(learned.params)
-        changes, state = optimizer.update(
-            grad, learned.optimizer_state, learned.params, value=value, grad=grad, value_fn=loss_at
-        )
+        extra = {"value": value, "grad": grad, "value_fn": loss_at}
+        changes, state = optimizer.update(grad, learned.optimizer_state, learned.params, **extra)
         return Learned(optax.apply_updates(learned.params, changes), state)
 
     learned = Learned(objective.params, optimizer.init(objective.params))

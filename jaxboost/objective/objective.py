@@ -77,8 +77,8 @@ class Objective:
         mask = self.sample_inputs["mask"]
         like = next(b for b in self.batches if b.inputs["mask"].shape[1] == mask.shape[1])
         places = jnp.arange(mask.size).reshape(mask.shape)
-        batch = Batch(
-            like.fn, like.curvature, self.sample_inputs, places, jnp.ones(len(mask), bool)
+        batch = like._replace(
+            inputs=self.sample_inputs, rows=places, real=jnp.ones(len(mask), bool)
         )
         identity = None if self.identity is None else self.identity[rows]
         weight = self.weight[rows] * mask.ravel()
@@ -177,9 +177,8 @@ def row_identities(bins: Bins, y: Float[Array, "n m"]) -> UInt32[Array, " n"]:
     identity = _scramble(bits + _scramble(jnp.arange(y.shape[1]))).sum(axis=1, dtype=jnp.uint32)
     if bins.sparse:
         stored = jnp.arange(len(cells.entries)) < cells.row_start[-1]
-        return identity.at[owners(cells.row_start, len(stored))].add(
-            _scramble(cells.entries) * stored
-        )
+        rows = owners(cells.row_start, len(stored))
+        return identity.at[rows].add(_scramble(cells.entries) * stored)
 
     def add(identity: Array, column: Array) -> tuple[Array, None]:
         return _scramble(identity + column.astype(jnp.uint32)), None
@@ -204,7 +203,6 @@ def noise(
 ) -> Float[Array, "k n"]:
     """Uniform between -1 and 1. Without identities, rows are told apart by position."""
     rows = by_position(like.shape[1]) if identity is None else identity
-    bits = _scramble(
-        rows + _scramble(_scramble(seed) + jnp.arange(len(like), dtype=jnp.uint32))[:, None]
-    )
+    outputs = _scramble(_scramble(seed) + jnp.arange(len(like), dtype=jnp.uint32))
+    bits = _scramble(rows + outputs[:, None])
     return ((bits >> 9).astype(like.dtype) + 0.5) / 2**22 - 1

@@ -68,9 +68,8 @@ class _PairSums:
         if name == "reduce_sum" and id(inputs[0]) in self.sources and equation.params["axes"]:
             return self.add_up(inputs[0], equation.params["axes"])
         if size >= MANY_PAIRS and np.ndim(result) > 1:
-            entrywise = name in _ENTRYWISE and all(
-                np.size(a) < size or id(a) in self.sources for a in inputs
-            )
+            known = all(np.size(a) < size or id(a) in self.sources for a in inputs)
+            entrywise = name in _ENTRYWISE and known
             kept = list(equation.params.get("broadcast_dimensions", ()))
             grown = name == "broadcast_in_dim" and np.size(inputs[0]) < size
             if entrywise or (grown and kept == sorted(kept)):

@@ -114,9 +114,8 @@ def _row_scale(objective: Objective, g: Float[Array, "k n"], h: Float[Array, "k 
         average = jnp.abs(h).sum(axis=1) / n
         scale = ratio(1.0, average)[:, None]
         counted = h * scale > 1e-12
-        low = average * ratio(
-            counted.sum(axis=1).astype(h.dtype), ratio(1.0, h * scale * counted).sum(axis=1)
-        )
+        inverses = ratio(1.0, h * scale * counted).sum(axis=1)
+        low = average * ratio(counted.sum(axis=1).astype(h.dtype), inverses)
         return RowScale(average, low, (g * scale * g).sum(axis=1) / n)
 
     estimate = over(*objective.sampled(g, h))
@@ -169,9 +168,8 @@ def _survey(point: _Point, guess: Float[Array, " k"]) -> tuple[Array, Array, Arr
 
     def survey_block(moved: Array) -> tuple[Array, Array, Array]:
         stop = Stop(slope=tolerance * half, rtol=tolerance, max_trials=60)
-        reach = find_crossing(
-            partial(point.excess, moved=moved), -half * moved, guess, stop
-        ).distance
+        excess = partial(point.excess, moved=moved)
+        reach = find_crossing(excess, -half * moved, guess, stop).distance
         # Rows whose own loss falls for ever may keep the slope from halving. That is no length.
         found = reach <= FARTHEST
         reach, moved = jnp.where(found, reach, 0), moved & found

@@ -137,7 +137,6 @@ def trace_explained(role: str, fn: Callable[..., Any], *args: Any) -> Traced:
 def require_scalar(traced: Traced, role: str, cure: str) -> None:
     result = traced.program.results
     if getattr(result, "shape", None) != ():
-        found = (
-            f"shape {result.shape}" if hasattr(result, "shape") else f"a {type(result).__name__}"
-        )
+        kind = type(result).__name__
+        found = f"shape {result.shape}" if hasattr(result, "shape") else f"a {kind}"
         raise TypeError(f"The {role} must return one number, but it returns {found}. {cure}")

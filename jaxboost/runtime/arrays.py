@@ -11,10 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import get_opaque_trace_state
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 from numba.extending import overload, register_jitable
 
 AnyArray: TypeAlias = Array | np.ndarray
+Scalar = Float[Array, ""]
+Vector = Float[Array, " k"]  # of one row's outputs
+Column = Float[Array, " n"]  # with a value for each row
 outside_transformations = jax.core.eval_context  # what is computed there belongs to none
 
 with outside_transformations():
@@ -25,6 +28,12 @@ _LARGE = 1 << 22  # from here on, padding costs more than compiling again, so th
 
 _OPTIONS: Any = {"_nrt": False, "error_model": "numpy", "forceinline": True}
 shared = register_jitable(**_OPTIONS)
+
+
+def require(condition: Any, problem: str = "") -> None:
+    """Raise a ValueError unless it is true throughout."""
+    if not np.all(condition):
+        raise ValueError(problem)
 
 
 def static(**options: Any) -> Any:

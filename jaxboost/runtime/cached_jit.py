@@ -94,9 +94,7 @@ class CachedJit:
     def _find_program(self, statics: tuple, structure: Any, types: tuple, *settings: Any) -> Any:
         key = _describe(self._name, statics, structure, types)
         path = files.program_path(key) if _is_keepable(structure) and " at 0x" not in key else None
-        shapes = [
-            jax.ShapeDtypeStruct(shape, dtype, weak_type=weak) for shape, dtype, weak in types
-        ]
+        shapes = [jax.ShapeDtypeStruct(*shape, weak_type=weak) for *shape, weak in types]
         args = list(jax.tree.unflatten(structure, shapes))
         if path and (payload := files.read_program(path)):
             with suppress(Exception):  # whatever is wrong with it, compiling is the cure
@@ -138,11 +136,8 @@ def _runs_plainly() -> bool:
 
 def _describe(*call: Any) -> str:
     """The call, and all else that shapes its program."""
-    settings = {
-        name: value
-        for name, value in jax.config.values.items()
-        if not {"cache", "log", "logging"} & set(name.split("_"))
-    }
+    harmless, values = {"cache", "log", "logging"}, jax.config.values
+    settings = {name: values[name] for name in values if harmless.isdisjoint(name.split("_"))}
     versions = _SOURCES, sys.version, jax.__version__, jaxlib.__version__, np.__version__
     cpu = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), thread_count(None)
     system = sys.platform, platform.machine(), os.environ.get("XLA_FLAGS")
@@ -152,9 +147,8 @@ def _describe(*call: Any) -> str:
 def _is_keepable(structure: Any) -> bool:
     _, static = structure.node_data() or (None, ())
     parts = static if isinstance(static, tuple) else ()
-    return all(getattr(part, "keepable", True) for part in parts) and all(
-        map(_is_keepable, structure.children())
-    )
+    own = all(getattr(part, "keepable", True) for part in parts)
+    return own and all(map(_is_keepable, structure.children()))
 
 
 def _tasks_of(jaxpr: Any) -> list[Any] | None:

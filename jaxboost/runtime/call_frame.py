@@ -108,9 +108,8 @@ def _state_version(frame: Any) -> tuple[int, int]:
     theirs, request = frame.api[0].version, frame.extension[0]
     _require(theirs.size == sizeof(Version), "call frame")
     _require(theirs.major == MAJOR, f"version of its interface, {theirs.major}.{theirs.minor}")
-    _require(
-        request.size >= sizeof(MetadataRequest) and request.kind == METADATA_REQUEST, "request"
-    )
+    _require(request.size >= sizeof(MetadataRequest), "request")
+    _require(request.kind == METADATA_REQUEST, "request")
     metadata, ours = request.metadata[0], (MAJOR, min(theirs.minor, NEWEST_MINOR))
     _require(metadata.size > Metadata.traits.offset, "request")
     metadata.version, metadata.traits = Version(sizeof(Version), None, *ours), 0

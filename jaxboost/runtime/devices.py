@@ -134,9 +134,7 @@ class Placement:
     def put(self, tree: Any) -> Any:
         """Arrays on the one device, or whole on each device of one process's mesh."""
         if self.mesh is not None:
-            return jax.tree.map(
-                partial(move, target=NamedSharding(self.mesh, PartitionSpec())), tree
-            )
+            return jax.tree.map(partial(move, target=NamedSharding(self.mesh, WHOLE)), tree)
         if self.device is None:
             return jax.device_put(tree)
         # `jit` heeds a sharding, and ignores a bare device.

@@ -102,9 +102,8 @@ def run(task: Any, threads: Any, reads: tuple, updates: tuple = (), writes: tupl
         input_output_aliases={1 + n_reads + i: i for i in range(len(updated))},
         vmap_method="sequential",
     )
-    operands = map(
-        jax.numpy.asarray, [_needs_cpu(header.astype(np.int32)), *jax.tree.leaves(reads), *updated]
-    )
+    header = _needs_cpu(header.astype(np.int32))
+    operands = map(jax.numpy.asarray, [header, *jax.tree.leaves(reads), *updated])
     return jax.tree.unflatten(structure, call(*operands, task=key))
 
 
@@ -167,9 +166,8 @@ def _unpacker(signature: tuple, n_reads: int) -> Any:
                 return context.get_dummy_value()
             if isinstance(kind, types.BaseTuple):
                 return context.make_tuple(builder, kind, [build(part) for part in kind])
-            place = (
-                (operands, 1 + position) if position < n_reads else (results, position - n_reads)
-            )
+            is_read = position < n_reads
+            place = (operands, 1 + position) if is_read else (results, position - n_reads)
             position += 1
             return _view(context, builder, _load(builder, *place), kind)
 

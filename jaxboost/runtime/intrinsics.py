@@ -1,5 +1,6 @@
 """What Numba cannot express: operations on vectors, prefetching, and finding a bit."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import binding, ir
@@ -7,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 from numba.np.arrayobj import populate_array
 
-from jaxboost.runtime.numba_jit import intrinsic
+from jaxboost.runtime.numba_jit import U, inline, intrinsic
 
 FULL_BUNDLE = 256  # cells
 # The most bundles in one pass. Each needs a register, unless all are full and of single words.
@@ -20,10 +21,8 @@ _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _BYTES = ir.IntType(8).as_pointer()
 
 SWEEP_BLOCK = 256
-_ROW_BYTES, _ROW_WORDS = (
-    ir.VectorType(ir.IntType(8), SWEEP_BLOCK),
-    ir.VectorType(_I32, SWEEP_BLOCK // 4),
-)
+_ROW_BYTES = ir.VectorType(ir.IntType(8), SWEEP_BLOCK)
+_ROW_WORDS = ir.VectorType(_I32, SWEEP_BLOCK // 4)
 
 
 @intrinsic
@@ -48,12 +47,22 @@ def flat(_: Any, array: Any) -> Any:
     return (kind(array), emit) if array.layout == "C" else None
 
 
-def _vector_at(
-    context: Any, builder: Any, kind: Any, array: Any, index: Any, size: int = VECTOR
-) -> Any:
-    data = context.make_array(kind)(context, builder, array).data
-    vector = ir.VectorType(context.get_data_type(kind.dtype), size)
-    return builder.bitcast(builder.gep(data, [index]), vector.as_pointer())
+def _on_arrays(emit: Callable[..., Any]) -> Callable[..., Any]:
+    """An intrinsic's code, from `emit(builder, *arguments)` in which arrays have their fields."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        arguments = (
+            context.make_array(kind)(context, builder, a) if isinstance(kind, types.Array) else a
+            for kind, a in zip(signature.args, args, strict=True)
+        )
+        return emit(builder, *arguments)
+
+    return generate
+
+
+def _vector_at(builder: Any, array: Any, index: Any, size: int = VECTOR) -> Any:
+    vector = ir.VectorType(array.data.type.pointee, size)
+    return builder.bitcast(builder.gep(array.data, [index]), vector.as_pointer())
 
 
 def _count_true(builder: Any, flags: Any) -> Any:
@@ -64,29 +73,29 @@ def _count_true(builder: Any, flags: Any) -> Any:
 def count_below(_: Any, values: Any, at: Any, limit: Any) -> Any:
     """How many of the `VECTOR` real or unsigned values from `at` on are below the limit."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        own = builder.load(_vector_at(context, builder, signature.args[0], *args[:2]), align=4)
-        first = builder.insert_element(own, args[2], _I32(0))
+    def emit(builder: Any, array: Any, at: Any, limit: Any) -> Any:
+        own = builder.load(_vector_at(builder, array, at), align=4)
+        first = builder.insert_element(own, limit, _I32(0))
         limits = builder.shuffle_vector(first, first, ir.VectorType(_I32, VECTOR)(None))
         real = isinstance(values.dtype, types.Float)
         compare = builder.fcmp_ordered if real else builder.icmp_unsigned
         return _count_true(builder, compare("<", own, limits))
 
-    return types.int64(values, types.int64, values.dtype), emit
+    return types.int64(values, types.int64, values.dtype), _on_arrays(emit)
 
 
 @intrinsic
 def add_pair(_: Any, sums: Any, at: Any, first: Any, second: Any) -> Any:
     """Add two reals to the float64 `sums[at]` and `sums[at + 1]`, as one vector."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        place = _vector_at(context, builder, signature.args[0], *args[:2], size=2)
-        total, pair = builder.load(place, align=8), ir.VectorType(args[2].type, 2)(None)
-        for index, value in enumerate(args[2:]):
+    def emit(builder: Any, sums: Any, at: Any, *values: Any) -> None:
+        place = _vector_at(builder, sums, at, size=2)
+        total, pair = builder.load(place, align=8), ir.VectorType(values[0].type, 2)(None)
+        for index, value in enumerate(values):
             pair = builder.insert_element(pair, value, _I32(index))
         builder.store(builder.fadd(total, builder.fpext(pair, total.type)), place, align=8)
 
-    return types.void(sums, types.int64, first, first), emit
+    return types.void(sums, types.int64, first, first), _on_arrays(emit)
 
 
 @intrinsic
@@ -106,11 +115,8 @@ def part_vector(_: Any, rows: Any, right: Any, at: Any, out: Any, low: Any, high
     They go down from `high`, and the others up from `low`. A whole vector is written at each end.
     """
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def vector(argument: int, index: Any) -> Any:
-            return _vector_at(context, builder, signature.args[argument], args[argument], index)
-
-        own, sides = (builder.load(vector(i, args[2]), align=4) for i in (0, 1))
+    def emit(builder: Any, rows: Any, right: Any, at: Any, out: Any, low: Any, high: Any) -> Any:
+        own, sides = (builder.load(_vector_at(builder, a, at), align=4) for a in (rows, right))
         goes_right = builder.icmp_unsigned("!=", sides, sides.type(None))
         kind = ir.FunctionType(own.type, [own.type, goes_right.type, own.type])
         name = f"llvm.experimental.vector.compress.v{VECTOR}i32"
@@ -120,11 +126,13 @@ def part_vector(_: Any, rows: Any, right: Any, at: Any, out: Any, low: Any, high
             for chosen in (builder.not_(goes_right), goes_right)
         )
         rights = builder.shuffle_vector(rights, rights, own.type(list(reversed(range(VECTOR)))))
-        builder.store(lefts, vector(3, args[4]), align=4)
-        builder.store(rights, vector(3, builder.sub(args[5], _I64(VECTOR - 1))), align=4)
+        builder.store(lefts, _vector_at(builder, out, low), align=4)
+        builder.store(
+            rights, _vector_at(builder, out, builder.sub(high, _I64(VECTOR - 1))), align=4
+        )
         return _count_true(builder, goes_right)
 
-    return types.int64(rows, right, types.int64, out, types.int64, types.int64), emit
+    return types.int64(rows, right, types.int64, out, types.int64, types.int64), _on_arrays(emit)
 
 
 def _prefetch(builder: Any, pointer: Any) -> None:
@@ -137,11 +145,10 @@ def _prefetch(builder: Any, pointer: Any) -> None:
 def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Start loading `array[index]`. An index out of range does no harm."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        data = context.make_array(signature.args[0])(context, builder, args[0]).data
-        _prefetch(builder, builder.gep(data, [args[1]]))
+    def emit(builder: Any, array: Any, index: Any) -> None:
+        _prefetch(builder, builder.gep(array.data, [index]))
 
-    return types.void(array, types.int64), emit
+    return types.void(array, types.int64), _on_arrays(emit)
 
 
 @intrinsic
@@ -166,12 +173,8 @@ def add_rows(
     and, in the `last` pass over a block, their words.
     """
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        cells, starts, codes, rows, ahead, words = (
-            context.make_array(signature.args[i])(context, builder, args[i])
-            for i in (0, 1, 2, 4, 5, 6)
-        )
-        stride, width, last = args[3], args[7], args[8]
+    def emit(builder: Any, *arguments: Any) -> None:
+        cells, starts, codes, stride, rows, ahead, words, width, last = arguments
         other = builder.select(last, *(builder.bitcast(a.data, _BYTES) for a in (words, codes)))
         other_stride = builder.select(
             last, builder.mul(width, words.itemsize), builder.mul(stride, codes.itemsize)
@@ -206,24 +209,18 @@ def add_rows(
                         emit_loop(n_bundles, lanes)
 
     arguments = cells, starts, codes, types.int64, rows, ahead, words, types.int64, types.boolean
-    return types.void(*arguments), emit
+    return types.void(*arguments), _on_arrays(emit)
 
 
 @intrinsic
 def run_tests(_: Any, tests: Any, lanes: Any, places: Any) -> Any:
     """Write each row's place after these tests. LLVM cuts the vectors to suit the CPU."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        tests, lanes, places = (
-            context.make_array(kind)(context, builder, array)
-            for kind, array in zip(signature.args, args, strict=True)
-        )
-
+    def emit(builder: Any, tests: Any, lanes: Any, places: Any) -> None:
         def repeat(word: Any) -> Any:
             first = builder.insert_element(_ROW_WORDS(None), word, _I32(0))
-            return builder.bitcast(
-                builder.shuffle_vector(first, first, _ROW_WORDS(None)), _ROW_BYTES
-            )
+            words = builder.shuffle_vector(first, first, _ROW_WORDS(None))
+            return builder.bitcast(words, _ROW_BYTES)
 
         place = cgutils.alloca_once(builder, _ROW_BYTES)
         builder.store(_ROW_BYTES(None), place)
@@ -235,11 +232,18 @@ def run_tests(_: Any, tests: Any, lanes: Any, places: Any) -> Any:
             right = builder.icmp_unsigned(">", builder.and_(codes, repeat(mask)), repeat(limit))
             old = builder.load(place)
             moves = builder.and_(right, builder.icmp_unsigned("==", old, repeat(own)))
-            new = builder.mul(
-                builder.add(builder.trunc(loop.index, _I32), _I32(1)), _I32(0x01010101)
-            )
+            number = builder.add(builder.trunc(loop.index, _I32), _I32(1))
+            new = builder.mul(number, _I32(0x01010101))
             builder.store(builder.select(moves, repeat(new), old), place)
         out = builder.bitcast(places.data, _ROW_BYTES.as_pointer())
         builder.store(builder.load(place), out, align=1)
 
-    return types.void(tests, lanes, places), emit
+    return types.void(tests, lanes, places), _on_arrays(emit)
+
+
+@inline
+def clear(array: Any) -> None:
+    """Zero a contiguous array. Numba's own assignment to a slice is several times slower."""
+    cells = flat(array)
+    for i in range(len(cells)):
+        cells[U(i)] = 0

@@ -104,9 +104,8 @@ def to_ptx(
     # Only this GPU sees the memory, and it runs an atomic for the whole system more slowly.
     code = compiled.inspect_llvm().replace(" monotonic", ' syncscope("device") monotonic')
     module = binding.parse_assembly(code)
-    entry = binding.parse_assembly(
-        _entry(kernel.__name__, body, grid, sizes, len(dtypes), n_updates)
-    )
+    source = _entry(kernel.__name__, body, grid, sizes, len(dtypes), n_updates)
+    entry = binding.parse_assembly(source)
     for part in (module, entry):
         part.triple, part.data_layout = _TRIPLE, str(machine.target_data)
     module.link_in(entry)

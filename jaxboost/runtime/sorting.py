@@ -9,10 +9,10 @@ from jax import lax
 from jaxtyping import Array, Int, Shaped, UInt32
 
 from jaxboost.runtime.ffi import empty, is_usable, run
-from jaxboost.runtime.intrinsics import VECTOR, count_below, opaque
+from jaxboost.runtime.intrinsics import VECTOR, clear, count_below, opaque
 from jaxboost.runtime.numba_jit import U, inline, kernel
 from jaxboost.runtime.threads import share, thread_count
-from jaxboost.runtime.wide import Wide
+from jaxboost.runtime.wide import Wide, sortable, sortable_words
 
 FEW_ROWS = 2048  # below this, XLA is as quick as a call into Numba
 
@@ -44,10 +44,9 @@ def _words(key: Shaped[Array, " n"]) -> list[UInt32[Array, " n"]]:
     if real:
         key = jnp.where(key == 0, 0, jnp.where(jnp.isnan(key), np.nan, key))  # one zero, one NaN
     high, *low = lax.bitcast_convert_type(key, np.uint32).reshape(len(key), -1).T[::-1]
-    if not real:
-        return [high ^ _SIGN if key.dtype.kind == "i" else high, *low]
-    negative = high >= _SIGN
-    return [jnp.where(negative, ~high, high | _SIGN), *(jnp.where(negative, ~w, w) for w in low)]
+    if real:
+        return sortable_words(high, *low)
+    return [high ^ _SIGN if key.dtype.kind == "i" else high, *low]
 
 
 @jax.custom_batching.custom_vmap
@@ -100,7 +99,7 @@ def radix_order(keys: list[tuple[UInt32[Array, " n"], int]]) -> Int[Array, " n"]
         for shift in np.arange(32, 32 + bits, _DIGIT_BITS, dtype=np.int32):
             (found,) = run(_count, threads, (items, shift), writes=(counts,))
             items, _ = run(_scatter, threads, (items, shift, found), writes=(moved, counts))
-    return items.words[:, 0].astype(np.int32)
+    return jnp.asarray(items.words[:, 0], np.int32)
 
 
 @inline
@@ -120,8 +119,7 @@ def _attach(thread: int, threads: int, key: Any, earlier: Any, items: Any) -> No
 def _count(thread: int, threads: int, items: Any, shift: int, counts: Any) -> None:
     begin, end = share(len(items), thread, threads)
     own = counts[thread]
-    for digit in range(_DIGITS):
-        own[digit] = 0
+    clear(own)
     for i in range(begin, end):
         own[_digit(items[U(i)], shift)] += 1
 
@@ -132,8 +130,7 @@ def _scatter(
 ) -> None:
     """A thread's rows follow all those of lower digits, and earlier threads' of the same digit."""
     place, total = places[thread], 0
-    for digit in range(_DIGITS):
-        place[digit] = 0
+    clear(place)
     for other in range(threads):
         for digit in range(_DIGITS):
             place[digit] += counts[other, digit]
@@ -158,6 +155,15 @@ def order_by_counting(keys: UInt32[Array, "lists n"]) -> Int[Array, "lists n"]:
     return run(_count_places, threads, (keys,), writes=writes)[0]
 
 
+@inline
+def _count_lower(keys: Any, first: int, last: int, key: Any) -> int:
+    """It reads whole vectors, so no key just after `last` may be lower."""
+    count = 0
+    for vector in range((last - first + VECTOR - 1) // VECTOR):
+        count += count_below(keys, first + vector * VECTOR, key)
+    return count
+
+
 @kernel
 def _count_places(thread: int, threads: int, keys: Any, order: Any, lists: Any, ties: Any) -> None:
     """A key's place is the number of lower ones, counted in vectors, plus its earlier ties."""
@@ -168,9 +174,7 @@ def _count_places(thread: int, threads: int, keys: Any, order: Any, lists: Any, 
         for i in range(n):
             own[U(i)], tied[U(i)] = keys[index, U(i)], 0
         for i in range(n):
-            place = 0
-            for vector in range((n + VECTOR - 1) // VECTOR):
-                place += count_below(own, vector * VECTOR, own[U(i)])
+            place = _count_lower(own, 0, n, own[U(i)])
             order[index, U(place + tied[U(place)])] = i
             tied[U(place)] += 1
 
@@ -185,17 +189,14 @@ def sort_by(items: Any, keys: Any, buffer: Any, other: Any) -> None:
     source, target = buffer.view(np.uint64), other.view(np.uint64)
     for i in range(n):  # unsigned words that sort as the keys do, with the item in the low bits
         keys[U(i)] += 0.0  # -0.0 becomes 0.0
-        word = bits[U(i)] ^ (bits[U(i)] >> 63 | -(2**63))
+        word = sortable(bits[U(i)], 2**63 - 1) ^ -(2**63)
         target[U(i)] = word >> _ITEM_BITS << _ITEM_BITS | items[U(i)]
     for i in range(n, n + VECTOR):
         target[U(i)] = U(2**64 - 1)
     for first in range(0, n, _RUN):
         last = min(first + _RUN, n)
         for i in range(first, last):
-            place = first
-            for at in range(first, last, VECTOR):
-                place += count_below(target, at, target[U(i)])
-            source[U(place)] = target[U(i)]
+            source[U(first + _count_lower(target, first, last, target[U(i)]))] = target[U(i)]
     run = _RUN
     while run < n:
         for first in range(0, n, 2 * run):

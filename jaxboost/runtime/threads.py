@@ -1,4 +1,10 @@
-"""Compiling with Numba, and running the result on host threads."""
+"""Threads: a plain pool for Python's batches, and workers that compiled code hands tasks to.
+
+A tree is dozens of tasks of a few microseconds to a few milliseconds. Numba's own threads go to
+sleep between them once XLA has called from several threads, and the caller then waits for each to
+wake: on 20,000 rows, two were slower than one. Here parts are claimed, not assigned. The caller
+starts at once and takes whatever is left, so a worker that is asleep or busy delays nothing.
+"""
 
 import ctypes
 import platform
@@ -48,11 +54,11 @@ def thread_count(n_jobs: int | None) -> int:
     return n_jobs if n_jobs > 0 else max(1, cores + 1 + n_jobs)
 
 
-def in_threads(work: Callable[[int, int], Any], size: int, batch: int, threads: int) -> list[Any]:
+def in_threads(work: Callable[[int, int], Any], size: int, batch: int, threads: int = 0) -> list:
     """Call `work(start, stop)` on batches that cover `range(size)`, and list the results."""
     if size <= batch:
         return [work(0, size)]
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads or thread_count(None)) as pool:
         starts = range(0, size, batch)
         return list(pool.map(lambda start: work(start, min(start + batch, size)), starts))
 
@@ -82,9 +88,8 @@ _swap, _add = _atomic("xchg"), _atomic("add")
 @intrinsic
 def _replace(_: Any, board: Any, index: Any, old: Any, new: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.extract_value(
-            builder.cmpxchg(_place(builder, *args[:2]), *args[2:], "seq_cst"), 1
-        )
+        old_and_success = builder.cmpxchg(_place(builder, *args[:2]), *args[2:], "seq_cst")
+        return builder.extract_value(old_and_success, 1)
 
     return types.boolean(*[types.int64] * 4), emit
 
@@ -94,9 +99,8 @@ def _pause(_: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         if _HAS_PAUSE:
             kind = ir.FunctionType(ir.VoidType(), [])
-            builder.call(
-                cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse2.pause"), []
-            )
+            pause = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse2.pause")
+            builder.call(pause, [])
 
     return types.void(), emit
 
@@ -171,9 +175,8 @@ def start_workers() -> np.ndarray:
     """One for each core but the caller's. Returns the board, which must stay alive."""
     n_workers = thread_count(None) - 1
     allocate = ctypes.PYFUNCTYPE(ctypes.c_int64)(("PyThread_allocate_lock", ctypes.pythonapi))
-    hold = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.c_int)(
-        ("PyThread_acquire_lock", ctypes.pythonapi)
-    )
+    acquire = "PyThread_acquire_lock", ctypes.pythonapi
+    hold = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.c_int)(acquire)
     locks = [allocate() for _ in range(n_workers + 1)]
     for lock in locks:
         hold(lock, 0)
@@ -181,7 +184,6 @@ def start_workers() -> np.ndarray:
     board[_WORKERS], board[_NEVER_FREE], board[_BEDS + 1 :: 2] = n_workers, locks[0], locks[1:]
     _work.compile((types.int64, types.int64))
     for worker in range(n_workers):
-        threading.Thread(
-            target=_work, args=(board.ctypes.data, worker), name="jaxboost", daemon=True
-        ).start()
+        arguments = board.ctypes.data, worker
+        threading.Thread(target=_work, args=arguments, name="jaxboost", daemon=True).start()
     return board

@@ -9,7 +9,7 @@ from jax import lax
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Float, UInt32
 
-from jaxboost.runtime.arrays import AnyArray, static
+from jaxboost.runtime.arrays import AnyArray, select, shared, static
 
 _SIGN = np.uint32(1 << 31)
 _HIGH_INFINITY = np.uint32(0x7FF00000)
@@ -26,11 +26,15 @@ class Wide:
     dtype: str = static(default="float64")
 
     @classmethod
-    def of(cls, values: np.ndarray) -> "Wide":
+    def of(cls, values: Any) -> "Wide":
         return cls(np.ascontiguousarray(values, np.float64)[..., None].view(np.uint32))
 
-    def __getitem__(self, index: Any) -> "Wide":
+    def __getitem__(self, index: Any) -> Any:  # a Numba kernel sees a plain array instead
         return Wide(self.words[index], self.dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.words.shape[:-1]
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.array(np.ascontiguousarray(self.words).view(self.dtype)[..., 0], dtype, copy=copy)
@@ -46,7 +50,7 @@ class Key(NamedTuple):
     low: UInt32[Array, "..."]
 
 
-def widen(values: Wide | Float[Array, "..."]) -> Wide:
+def widen(values: Any) -> Wide:
     """The same numbers as float64 bits. A subnormal float32 becomes zero, as it does in XLA."""
     if isinstance(values, Wide):
         return values
@@ -75,10 +79,21 @@ def truncate(values: Wide) -> Float[Array, "..."]:
     return lax.bitcast_convert_type((high & _SIGN) | size, jnp.float32)
 
 
+@shared
+def sortable(bits: Any, largest: Any) -> Any:
+    """A float's bits, as a signed integer up to `largest`, changed to sort as it does; or back."""
+    return select(bits < 0, bits ^ largest, bits)
+
+
+def sortable_words(high: UInt32[Array, "..."], *low: UInt32[Array, "..."]) -> list[Array]:
+    """The same for a float in unsigned words, the most significant first."""
+    negative = high >= _SIGN
+    return [jnp.where(negative, ~high, high | _SIGN), *(jnp.where(negative, ~w, w) for w in low)]
+
+
 def to_key(values: Wide) -> Key:
     low, high = values.words[..., 0], values.words[..., 1]
-    negative = (high > _SIGN) | ((high == _SIGN) & (low != 0))  # -0.0 sorts as 0.0
-    return Key(jnp.where(negative, ~high, high | _SIGN), jnp.where(negative, ~low, low))
+    return Key(*sortable_words(jnp.where((high == _SIGN) & (low == 0), 0, high), low))  # one zero
 
 
 def from_key(key: Key) -> Wide:
@@ -104,9 +119,8 @@ def below_midpoint(lower: Wide, upper: Wide) -> Wide:
     rounded = Key(jnp.where(under == ~_SIGN, _UNDER_ZERO, under), rounded.low - 1)
     fits = ~less(rounded, a) & less(rounded, b)
     middle = Key(*(jnp.where(fits, x, y) for x, y in zip(rounded, exact, strict=True)))
-    return from_key(
-        Key(*(jnp.where(less(middle, a), x, y) for x, y in zip(a, middle, strict=True)))
-    )
+    too_low = less(middle, a)
+    return from_key(Key(*(jnp.where(too_low, x, y) for x, y in zip(a, middle, strict=True))))
 
 
 def _halve(key: Key) -> Key:

@@ -71,9 +71,8 @@ def concatenate(forests: list[Forest]) -> Forest:
     words = max(forest.level_sets.shape[1] for forest in forests)
     shifted, n_nodes, n_sets = [], 0, 0
     for nodes, root, size, output, sets in forests:
-        nodes = nodes._replace(
-            level_set=xp.where(nodes.level_set < 0, -1, nodes.level_set + n_sets)
-        )
+        level_set = xp.where(nodes.level_set < 0, -1, nodes.level_set + n_sets)
+        nodes = nodes._replace(level_set=level_set)
         sets = xp.pad(sets, [(0, 0), (0, words - sets.shape[1])])
         shifted.append(Forest(nodes, root + n_nodes, size, output, sets))
         n_nodes, n_sets = n_nodes + len(nodes.left), n_sets + len(sets)

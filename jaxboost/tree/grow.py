@@ -15,25 +15,13 @@ from jaxboost.objective.safeguards import Derivatives
 from jaxboost.runtime.arrays import AnyArray, ratio
 from jaxboost.runtime.devices import COLUMNS, ROWS, WHOLE
 from jaxboost.runtime.wide import Wide
+from jaxboost.tree import structure
 from jaxboost.tree.approx import propose_bins
 from jaxboost.tree.constraints import child_bounds
 from jaxboost.tree.gain import leaf_value
 from jaxboost.tree.protocol import Kernels, Sizes, SplitParams, Splits, Window
 from jaxboost.tree.sampling import RowSample, sample_features
-from jaxboost.tree.structure import (
-    Tree,
-    TreeStructure,
-    ancestors,
-    child_places,
-    leaf_wise,
-    parts_only_missing,
-    place_cuts,
-    sum_above,
-    sum_below,
-    to_forest,
-    tree_sizes,
-    widest_bounds,
-)
+from jaxboost.tree.structure import Tree, TreeStructure, leaf_wise
 
 
 class _Task(NamedTuple):
@@ -78,14 +66,14 @@ def grow(
     # On a mesh every shard grows the same tree, from histograms of all the rows.
     rows = _Task._make([bins.partition_spec(), COLUMNS, COLUMNS, ROWS, *[WHOLE] * 4])
     tree, leaf = undifferentiated(kernels.on_shards(_grow, (rows,), (WHOLE, ROWS)), task)
-    forest = to_forest(tree, bins.layout, jnp.asarray(derivatives.output))
+    forest = structure.to_forest(tree, bins.layout, jnp.asarray(derivatives.output))
     return Tree(forest, leaf, tree.bounds, tree.direction)
 
 
 def _grow(kernels: Kernels, task: _Task) -> tuple[TreeStructure, Int[Array, " n"]]:
     """The tree's structure and each row's leaf."""
     bins, params = task.bins, task.params
-    sizes = tree_sizes(params, bins, len(task.g), kernels.count_shards())
+    sizes = structure.tree_sizes(params, bins, len(task.g), kernels.count_shards())
     max_depth = params.max_depth or sizes.nodes
     tree_key, depth_key, node_key = jax.random.split(task.key, 3)
     features = sample_features(tree_key, params.colsample_bytree, jnp.ones(bins.n_features, bool))
@@ -123,7 +111,7 @@ def _grow(kernels: Kernels, task: _Task) -> tuple[TreeStructure, Int[Array, " n"
 
     growth = lax.while_loop(unfinished, advance, _root(kernels, task, sizes))
     tree = jax.tree.map(lambda a: a[: sizes.nodes] if a.ndim else a, growth.tree)
-    tree = place_cuts(tree, bins.layout, exact=params.tree_method == "exact")
+    tree = structure.place_cuts(tree, bins.layout, exact=params.tree_method == "exact")
     leaf = kernels.find_leaves(bins, growth.work, tree.left, tree.splits)
     return _prune(tree, leaf, params) if params.tree_method == "exact" else (tree, leaf)
 
@@ -132,14 +120,13 @@ def _root(kernels: Kernels, task: _Task, sizes: Sizes) -> _Growth:
     padded, k, real = sizes.nodes + sizes.width, len(task.g), task.g.dtype  # a window may overhang
     index = jnp.zeros(padded, jnp.int32)
     splits = Splits.none(padded, task.bins.level_words, k, real)
-    bounds = widest_bounds(task.params, padded, k)
+    bounds = structure.widest_bounds(task.params, padded, k)
     direction = jnp.zeros((padded, k), jnp.int8)
     threshold = Wide(jnp.zeros((padded, 2), jnp.uint32))
     tree = TreeStructure(jnp.int32(1), index, index, bounds, direction, splits, threshold)
     work = kernels.start(task.bins, task.g, task.h, task.sampled, sizes)
-    return _Growth(
-        tree, jnp.int32(0), jnp.ones((padded, len(task.interactions)), bool), index, work
-    )
+    lists = jnp.ones((padded, len(task.interactions)), bool)
+    return _Growth(tree, jnp.int32(0), lists, index, work)
 
 
 def _allowed(
@@ -159,9 +146,8 @@ def _allowed(
             lambda i, among: sample_features(jax.random.fold_in(key, i), fraction, among)
         )(by, jnp.broadcast_to(allowed, (len(node), len(features))))
 
-    allowed = narrow(
-        features[None], depth_key, growth.tree.depth[node], task.params.colsample_bylevel
-    )
+    depth = growth.tree.depth[node]
+    allowed = narrow(features[None], depth_key, depth, task.params.colsample_bylevel)
     allowed = narrow(allowed, node_key, node, task.params.colsample_bynode)
     if not len(task.interactions):
         return allowed
@@ -184,7 +170,7 @@ def _split(
     task: _Task, growth: _Growth, node: Int[Array, " w"], left: Int[Array, " w"], found: Splits
 ) -> _Growth:
     tree, split_params = growth.tree, task.split_params
-    children = child_places(left, len(tree.left))
+    children = structure.child_places(left, len(tree.left))
 
     def inherit(table: Array, values: Array) -> Array:
         return table.at[children].set(values, mode="drop")
@@ -192,7 +178,7 @@ def _split(
     if len(split_params.monotone):
         bounds, g, h = tree.bounds[node], found.sums[:, :, 0], found.sums[:, :, 1]
         values = leaf_value(g, h, split_params.l1, split_params.l2, -jnp.inf, jnp.inf)
-        ordered = (left > 0) & ~parts_only_missing(found, task.bins.layout)
+        ordered = (left > 0) & ~structure.parts_only_missing(found, task.bins.layout)
         direction = split_params.monotone[found.feature] * ordered[:, None]
         tree = tree._replace(
             bounds=inherit(tree.bounds, child_bounds(bounds, values, direction)),
@@ -217,13 +203,15 @@ def _prune(
 ) -> tuple[TreeStructure, Int[Array, " n"]]:
     """Keep the splits that reach `gamma` and all those above them, and renumber the nodes."""
     left, node = tree.left, jnp.arange(len(tree.left), dtype=jnp.int32)
-    jumps = ancestors(left, params.max_depth)
+    jumps = structure.ancestors(left, params.max_depth)
     strong = (left > 0) & (tree.splits.gain >= params.gamma)
-    kept = sum_below(jumps, strong.astype(jnp.int32)) > 0
+    kept = structure.sum_below(jumps, strong.astype(jnp.int32)) > 0
     alive = (node == 0) | (kept[jumps[0]] & (node < tree.size))
 
     number, size = jnp.cumsum(alive, dtype=jnp.int32) - 1, alive.sum(dtype=jnp.int32)
-    home = sum_above(jumps, number * (alive & ~kept))  # each path has one of the new leaves
+    home = structure.sum_above(
+        jumps, number * (alive & ~kept)
+    )  # each path has one of the new leaves
     (survivors,) = jnp.nonzero(alive, size=len(left))
     tree = tree._replace(size=size, left=jnp.where(kept, number[left], 0))
     tree = jax.tree.map(lambda a: a[survivors] if a.ndim else a, tree)

@@ -153,9 +153,8 @@ def _uses_full_hessian(objective: Objective, params: Params, width: int) -> bool
         return False
     # On many rows, a line search on a diagonal step costs less than a pass for each output.
     costly = parts is not None and objective.is_large and params.step != "newton"
-    return params.hessian == "full" or (
-        params.hessian == "auto" and width <= FEW_OUTPUTS and not costly
-    )
+    by_default = params.hessian == "auto" and width <= FEW_OUTPUTS and not costly
+    return by_default or params.hessian == "full"
 
 
 def _full_newton_step(
@@ -218,9 +217,8 @@ def _line_search(
     unchanged = jnp.ones(1 if objective.coupled else len(step), step.dtype), jnp.bool_(False)
 
     def find(wanted: Array, *arguments: Any) -> tuple[Array, Array]:
-        return lax.cond(
-            wanted, lambda: _find_multiples(kernels, always, *arguments), lambda: unchanged
-        )
+        search = partial(_find_multiples, kernels, always, *arguments)
+        return lax.cond(wanted, search, lambda: unchanged)
 
     wanted |= guards.kinked.any()
     multiple, needed = undifferentiated(find, wanted, leaves, step, rate, guards.kinked)

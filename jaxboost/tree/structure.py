@@ -63,10 +63,8 @@ class FixedSplits:
         categorical = (nodes.left > 0) & (nodes.level_set >= 0)
         sets = forest.level_sets[nodes.level_set if len(forest.level_sets) else slice(0)]
         nodes = nodes._replace(level_set=jnp.where(categorical, place, -1).astype(jnp.int32))
-        tree, width = (
-            Forest(nodes, jnp.zeros(1, jnp.int32), size, output, sets),
-            nodes.value.shape[1],
-        )
+        tree = Forest(nodes, jnp.zeros(1, jnp.int32), size, output, sets)
+        width = nodes.value.shape[1]
         direction = jnp.zeros((self.max_nodes, width), jnp.int8)
         if len(monotone):  # a split at infinity parts only the missing values, which have no order
             ordered = wide.truncate(nodes.threshold) < jnp.inf
@@ -107,7 +105,7 @@ def place_cuts(tree: TreeStructure, layout: Layout, exact: bool) -> TreeStructur
         low, high = first + splits.cut, first + splits.after
         threshold = wide.below_midpoint(layout.edges[low], layout.edges[high])
         key = wide.to_key(threshold)
-        goes_left = lambda i: ~wide.less(key, wide.to_key(layout.edges[i]))  # noqa: E731
+        goes_left = lambda i: ~wide.less(key, wide.to_key(layout.edges[i]))
         cut = bisect(goes_left, low, high) - first - 1
     else:
         cut = (splits.cut + splits.after - 1) // 2

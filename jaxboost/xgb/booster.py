@@ -192,13 +192,9 @@ class Booster(PicklesByPublicName):
         if predict_type not in ("value", "margin"):
             raise ValueError(f"predict_type must be 'value' or 'margin', not {predict_type!r}.")
         matrix = BorrowedMatrix(data, missing=missing, base_margin=base_margin)
-        return self.predict(
-            matrix,
-            predict_type == "margin",
-            validate_features=validate_features and matrix.feature_names is not None,
-            iteration_range=iteration_range,
-            strict_shape=strict_shape,
-        )
+        validate = validate_features and matrix.feature_names is not None
+        options: Any = {"iteration_range": iteration_range, "strict_shape": strict_shape}
+        return self.predict(matrix, predict_type == "margin", validate_features=validate, **options)
 
     def _rows(self, matrix: DMatrix, validate: bool = True) -> Rows:
         require_dmatrix("data", matrix)

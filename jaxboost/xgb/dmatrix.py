@@ -14,7 +14,7 @@ from jaxboost.data.dataset import Data, per_row
 from jaxboost.data.features import read_features
 from jaxboost.data.schema import Schema
 from jaxboost.pickles import PicklesByPublicName
-from jaxboost.runtime.threads import in_threads, thread_count
+from jaxboost.runtime.threads import in_threads
 
 _BLOCK_CELLS = 1 << 21
 
@@ -67,7 +67,7 @@ def refuse_infinities(X: Any) -> None:
 
 
 def _in_blocks(work: Callable[[int, int], Any], X: np.ndarray) -> list[Any]:
-    return in_threads(work, len(X), 1 + _BLOCK_CELLS // X.shape[1], thread_count(None))
+    return in_threads(work, len(X), 1 + _BLOCK_CELLS // X.shape[1])
 
 
 def mark_categories(X: Any, schema: Schema, types: Any) -> Schema:
@@ -179,15 +179,8 @@ class DMatrix(PicklesByPublicName):
         if self._copies or label is not None:  # XGBoost predicts in place on anything
             refuse_infinities(self.X)
         self._rows: Rows | None = None
-        self.set_info(
-            label=label,
-            weight=weight,
-            base_margin=base_margin,
-            group=group,
-            qid=qid,
-            feature_names=feature_names,
-            feature_types=feature_types,
-        )
+        self.set_info(label=label, weight=weight, base_margin=base_margin, group=group, qid=qid)
+        self.set_info(feature_names=feature_names, feature_types=feature_types)
 
     def set_info(
         self,

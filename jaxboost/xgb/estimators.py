@@ -180,9 +180,8 @@ class XGBModel(Parameterised):
         if iteration_range is None or iteration_range[1] == 0:
             iteration_range = 0, getattr(booster, "best_iteration", -1) + 1
         validate = validate and matrix.feature_names is not None
-        return booster.predict(
-            matrix, validate_features=validate, iteration_range=iteration_range, **options
-        )
+        options |= {"validate_features": validate, "iteration_range": iteration_range}
+        return booster.predict(matrix, **options)
 
     def predict(
         self,

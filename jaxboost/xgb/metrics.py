@@ -15,14 +15,12 @@ from jaxboost.boosting.evaluation import Scorer, make_scorer
 from jaxboost.metrics import Metric, as_metric, ordering, pointwise
 from jaxboost.metrics.ordering import mean_average_precision, ndcg, run_first, run_last, run_starts
 from jaxboost.model.model import Model
-from jaxboost.runtime.arrays import as_real, pad_rows
+from jaxboost.runtime.arrays import Column, Scalar, as_real, pad_rows
 from jaxboost.runtime.sorting import argsort
 from jaxboost.xgb.dmatrix import Rows
 from jaxboost.xgb.objectives import DEFAULT_TOP, XGBObjective, risk_sets
 
 Values = Float[Array, "n *k"]
-Column = Float[Array, " n"]
-Scalar = Float[Array, ""]
 
 Scores = dict[str, dict[str, float]]
 
@@ -35,11 +33,8 @@ def read_metrics(params: dict[str, Any], objective: XGBObjective) -> list[Metric
     names = params.get("eval_metric") or [objective.metric]
     if params.get("disable_default_eval_metric") and not params.get("eval_metric"):
         return []
-    settings = (
-        params.get("huber_slope", 1),
-        tuple(np.ravel(params.get("quantile_alpha", ())).tolist()),
-        bool(params.get("ndcg_exp_gain", True)),
-    )
+    slope, exp_gain = params.get("huber_slope", 1), bool(params.get("ndcg_exp_gain", True))
+    settings = slope, tuple(np.ravel(params.get("quantile_alpha", ())).tolist()), exp_gain
     return [_named(m, *settings) if isinstance(m, str) else as_metric(m) for m in names if m]
 
 
@@ -95,9 +90,8 @@ def _gamma_deviance(p: Values, y: Values) -> Values:
 
 
 def _tweedie(power: float) -> Callable[..., Scalar]:
-    return _mean_of(
-        lambda p, y: p ** (2 - power) / (2 - power) - y * p ** (1 - power) / (1 - power)
-    )
+    a, b = 1 - power, 2 - power
+    return _mean_of(lambda p, y: p**b / b - y * p**a / a)
 
 
 def _pinball(levels: tuple[float, ...]) -> Callable[..., Scalar]:

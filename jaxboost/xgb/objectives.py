@@ -1,4 +1,4 @@
-"""Objectives that XGBoost defines by a gradient and a Hessian, which no function has both of."""
+"""XGBoost's objectives: their losses, altered curvatures, starting scores and settings."""
 
 import difflib
 from collections.abc import Callable
@@ -9,16 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool
 from scipy import special
 
 from jaxboost import losses
 from jaxboost.losses import Loss, checks
 from jaxboost.losses.numerics import log_running_sum
 from jaxboost.metrics.ordering import discount, gain, run_last, run_starts
-
-Column = Float[Array, " n"]
-Scalar = Float[Array, ""]
+from jaxboost.runtime.arrays import Column, Scalar
 
 _LINK_INVERSES: dict[Any, Any] = {None: np.asarray, jax.nn.sigmoid: special.logit, jnp.exp: np.log}
 DEFAULT_TOP = 32  # the rows of a group that ranking looks at, even in a metric with no @k
@@ -26,7 +24,7 @@ _NO_PAIR_LIMIT = 2**32 - 1  # how XGBoost's files say "the default"
 
 
 def parabola(step: Array, y: Any, grad: Array, hess: Array) -> Scalar:
-    """The loss that has these derivatives where `step` is zero."""
+    """A loss with these derivatives at `step` zero, for objectives that have no function."""
     return jnp.sum(step * (grad + hess * step / 2))
 
 
@@ -221,7 +219,7 @@ def _softmax(name: str, params: dict[str, Any]) -> XGBObjective:
         raw = np.log(totals / totals.sum() + 1e-6)
         return raw - raw.mean()
 
-    doubled = lambda pred, y: 2 * losses.softmax(pred, y)  # noqa: E731
+    doubled = lambda pred, y: 2 * losses.softmax(pred, y)
     loss = replace(losses.softmax, n_outputs=k, check=check, curvature=doubled)
     return XGBObjective(name, loss, "mlogloss", start, "softmax_multiclass_param", {"num_class": k})
 

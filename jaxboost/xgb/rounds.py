@@ -175,11 +175,8 @@ def _in_units_of_labels(
     y = np.asarray(rows.y)
     unit = np.abs(y - np.median(y, axis=0)).mean() or 1.0
     factor, fn = as_real([unit]), loss.fn  # an array, so that a new unit does not recompile
-    scaled = replace(
-        loss,
-        fn=lambda pred, y: factor * fn(pred, y),
-        curvature=lambda pred, y: jnp.sum(pred**2) / 2,
-    )
+    scaled = replace(loss, fn=lambda pred, y: factor * fn(pred, y))
+    scaled = replace(scaled, curvature=lambda pred, y: jnp.sum(pred**2) / 2)
     powers = {"gamma": 2, "reg_alpha": 1}
     return scaled, options | {key: options.get(key, 0) * unit**p for key, p in powers.items()}
 

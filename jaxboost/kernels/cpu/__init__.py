@@ -1,6 +1,7 @@
 """Threaded Numba kernels, called from inside the compiled loop."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -27,6 +28,12 @@ class _State(NamedTuple):
     packed: workspace.Packed
     root_totals: Wide  # `(threads, lanes)`
     work: workspace.Workspace
+
+    def data(self, bins: Bins) -> tuple[workspace.TreeData, int]:
+        """And the number of lanes."""
+        bins = for_histograms(bins)
+        data = workspace.TreeData(bins.layout, bins.cells, bins.index, self.packed)
+        return data, self.root_totals.words.shape[1]
 
 
 @dataclass(frozen=True)
@@ -66,40 +73,36 @@ class CpuKernels(Kernels):
 
     def histograms(self, bins: Bins, work: _State, window: Window) -> tuple[_State, tuple]:
         """They go to the pool. The second result has their sources, and parts yet to be added."""
-        (packed, root_totals, scratch), bins = work, for_histograms(bins)
-        width, n_lanes, nodes = len(window.final), len(packed.unit.words), window[:2]
-        reads, source = (*nodes, root_totals, _few_rows(bins)), empty((width,), np.int8)
-        scratch, source = run(histograms.plan, 1, reads, (scratch,), (source,))
+        (data, n_lanes), bins, width = work.data(bins), for_histograms(bins), len(window.final)
+        reads, source = (window, work.root_totals, _few_rows(bins)), empty((width,), np.int8)
+        scratch, source = run(histograms.plan, 1, reads, (work.work,), (source,))
 
         threads, pooled = self._threads_for(bins.n_rows * n_lanes), len(scratch.pool.words) > 0
         rows = _rows_in(scratch, window.first + np.arange(width), source == histograms.BUILT)
         busy = jnp.where(rows * _cells_per_row(bins) * n_lanes > _WORTH_SHARING * 6, threads, 1)
         n_words = bins.index.n_codes.shape[1] * workspace.padded_words(n_lanes)
-        copies = (
-            empty((threads, pooled * n_words), "int64"),
-            empty((threads, pooled * bins.n_bins * n_lanes), "int64"),
-            empty((threads,), np.int32),
-        )
-        reads = bins.layout, bins.cells, bins.index, packed, *nodes, source
-        scratch, _, *partial = run(histograms.build, busy, reads, (scratch,), copies)
-        return work._replace(work=scratch), (source, *partial)
+        parts = empty((threads, pooled * bins.n_bins * n_lanes), "int64")
+        unmerged = histograms.Unmerged(parts, empty((threads,), np.int32))
+        writes = empty((threads, pooled * n_words), "int64"), unmerged
+        reads = data, window, source
+        scratch, _, unmerged = run(histograms.build, busy, reads, (scratch,), writes)
+        return work._replace(work=scratch), (source, unmerged)
 
     def best_splits(
         self, bins: Bins, work: _State, histograms: tuple, window: Window, params: SplitParams
     ) -> tuple[_State, Splits]:
-        (packed, _, scratch), bins = work, for_histograms(bins)
-        (width, _, k), n_lanes = window.bounds.shape, len(packed.unit.words)
+        (data, n_lanes), bins = work.data(bins), for_histograms(bins)
+        width, _, k = window.bounds.shape
         threads = min(self.threads, bins.n_bins * k // _BINS_PER_THREAD)
         threads = max(threads, self._threads_for(bins.n_rows * n_lanes))
-        reads = bins.layout, bins.cells, bins.index, packed, window, params, *histograms
+        reads = data, window, params, *histograms
         writes = split.describe_search(bins, n_lanes, width, threads)
         busy = jnp.where(window.size > _WORTH_SHARING // (bins.n_bins * k), threads, -threads)
-        scratch, _, found = run(split.search_features, busy, reads, (scratch,), writes)
+        scratch, _, found = run(split.search_features, busy, reads, (work.work,), writes)
 
-        splits = jax.eval_shape(
-            lambda: Splits.none(width, bins.level_words, k, window.bounds.dtype)
-        )
-        reads = packed.unit, window, params, found, _few_rows(bins)
+        real = window.bounds.dtype
+        splits = jax.eval_shape(partial(Splits.none, width, bins.level_words, k, real))
+        reads = work.packed.unit, window, params, found, _few_rows(bins)
         scratch, splits = run(split.pick_best, 1, reads, (scratch,), (splits,))
         return work._replace(work=scratch), splits
 
@@ -112,7 +115,7 @@ class CpuKernels(Kernels):
         splits: Splits,
     ) -> _State:
         threads = self._threads_for(bins.n_rows)
-        reads = bins.layout, partition.BinViews.of(bins), node, left, splits
+        reads = partition.BinViews.of(bins), node, left, splits
         busy = jnp.where(_rows_in(work.work, node, left > 0) > _WORTH_SHARING, threads, 1)
         writes = empty((threads, len(node)), np.int32), _sides(threads)
         scratch, n_left, _ = run(partition.separate, busy, reads, (work.work,), writes)
@@ -123,7 +126,7 @@ class CpuKernels(Kernels):
         self, bins: Bins, work: _State, left: Int[Array, " nodes"], splits: Splits
     ) -> Int[Array, " n"]:
         views, scratch = partition.BinViews.of(bins), work.work
-        reads = bins.layout, views, left, splits, scratch.rows, scratch.nodes, bins.index.n_real
+        reads = views, left, splits, scratch.rows, scratch.nodes, bins.index.n_real
         threads = self._threads_for(bins.n_rows)
         writes = empty((bins.n_rows,), np.int32), _sides(threads)
         return run(partition.find_leaves, threads, reads, writes=writes)[0]

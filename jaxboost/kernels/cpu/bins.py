@@ -1,6 +1,7 @@
 """Assigning values to bins, and the other layouts of them that the CPU's passes read."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ from jaxboost.runtime.arrays import (
 )
 from jaxboost.runtime.cached_jit import cached_jit
 from jaxboost.runtime.ffi import empty, run
-from jaxboost.runtime.intrinsics import FULL_BUNDLE, VECTOR, count_below, flat
+from jaxboost.runtime.intrinsics import FULL_BUNDLE, VECTOR, clear, count_below, flat
 from jaxboost.runtime.numba_jit import U, entry, inline, kernel
 from jaxboost.runtime.threads import in_threads, share
 
@@ -45,22 +46,12 @@ def assign_bins(matrix: Matrix, layout: Layout, n_rows: int, dtype: Any, threads
     nothing = np.zeros(0, np.int32)
     if len(matrix.row_start):
         entries = aligned_zeros((padded_size(len(matrix.columns)),), np.int32)
-        in_threads(
-            lambda begin, end: _assign_sparse(
-                matrix.values[0], matrix.columns, *limits, begin, end, entries
-            ),
-            len(matrix.columns),
-            _BATCH_CELLS,
-            threads,
-        )
+        assign = partial(_assign_sparse, matrix.values[0], matrix.columns, limits, entries)
+        in_threads(assign, len(matrix.columns), _BATCH_CELLS, threads)
         return Cells(np.zeros((0, 0), dtype), pad_rows(matrix.row_start, n_rows + 1), entries)
     by_feature = aligned_zeros((n_features, n_rows), dtype)
-    in_threads(
-        lambda begin, end: _assign_dense(matrix.values, *limits, begin, end, by_feature),
-        count_rows(matrix),
-        max(_BLOCK, _BATCH_CELLS // n_features),
-        threads,
-    )
+    assign = partial(_assign_dense, matrix.values, *limits, by_feature)
+    in_threads(assign, count_rows(matrix), max(_BLOCK, _BATCH_CELLS // n_features), threads)
     return Cells(by_feature, nothing, nothing)
 
 
@@ -95,7 +86,7 @@ def _search_runs(edges: Any, values: Any, bins: Any, table: Any) -> None:
 
 @entry
 def _assign_dense(
-    X: Any, start: Any, n_values: Any, edges: Any, begin: int, end: int, by_feature: Any
+    X: Any, start: Any, n_values: Any, edges: Any, by_feature: Any, begin: int, end: int
 ) -> None:
     values, bins = np.empty(_BLOCK), np.empty(_BLOCK, np.int64)
     table = np.empty(VECTOR * (VECTOR + 1))
@@ -116,16 +107,10 @@ def _assign_dense(
 
 @entry
 def _assign_sparse(
-    values: Any,
-    columns: Any,
-    start: Any,
-    n_values: Any,
-    edges: Any,
-    begin: int,
-    end: int,
-    entries: Any,
+    values: Any, columns: Any, limits: tuple, entries: Any, begin: int, end: int
 ) -> None:
     """As `_bisect`, but each entry of a block searches its own feature's edges."""
+    start, n_values, edges = limits
     sizes = np.empty(_BLOCK, np.int64)
     for first in range(begin, end, _BLOCK):
         block, widest = range(first, min(first + _BLOCK, end)), 1
@@ -346,8 +331,7 @@ def _join(
     for first in range(begin, end, size):
         block = by_row[first : min(first + size, end)]
         codes = flat(block)
-        for i in range(len(codes)):
-            codes[U(i)] = 0
+        clear(codes)
         for feature in range(len(by_feature)):
             bins, at, step = by_feature[feature, first:], bundle[feature], stride[feature]
             for i in range(len(block)):

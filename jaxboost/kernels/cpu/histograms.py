@@ -1,6 +1,9 @@
 """A node's histogram: built from its rows, subtracted from its parent's, or listed by bin."""
 
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int32, Int64
 
 from jaxboost.data.bins import Cells, Layout
 from jaxboost.kernels.cpu.bins import LINE, Bundles
@@ -11,24 +14,18 @@ from jaxboost.kernels.cpu.workspace import (
     PARENT,
     SLOT,
     Packed,
+    TreeData,
     Workspace,
     add_word,
     node_size,
     word_layout,
     word_offset,
 )
-from jaxboost.runtime.intrinsics import (
-    FULL_BUNDLE,
-    FULL_GROUP,
-    GROUP,
-    add_rows,
-    flat,
-    lowest_bit,
-    opaque,
-    prefetch,
-)
+from jaxboost.runtime import intrinsics
+from jaxboost.runtime.intrinsics import clear, flat, prefetch
 from jaxboost.runtime.numba_jit import U, inline, kernel
 from jaxboost.runtime.threads import share
+from jaxboost.tree.protocol import Window
 
 # A listed node has no histogram: the search visits its rows. As it does so, it takes them from a
 # deducted sibling's, which starts as their parent's.
@@ -36,6 +33,13 @@ LISTED, BUILT, SUBTRACTED, DEDUCTED = range(4)
 
 _BLOCK_ROWS = 256  # for each word of a vector: enough to pay for loading a group's cells
 _CACHED_WORDS = 1 << 17  # about what a second-level cache holds
+
+
+class Unmerged(NamedTuple):
+    """Each thread's part of a node that another thread started, which the search has to add."""
+
+    histogram: Int64[np.ndarray, "threads bins*lanes"]
+    node: Int32[np.ndarray, " threads"]  # or -1
 
 
 @inline
@@ -55,15 +59,14 @@ def release_slot(work: Workspace, node: int) -> None:
 def plan(
     thread: int,
     threads: int,
-    first: int,
-    count: int,
+    window: Window,
     root_totals: Any,
     few_rows: float,
     work: Workspace,
     source: Any,
 ) -> None:
     """Give the window's nodes their totals, their sources and their slots of the pool."""
-    nodes, sums = work.nodes, work.sums
+    nodes, sums, first, count = work.nodes, work.sums, window.first, window.size
     for i in range(len(source)):
         source[i] = LISTED
     if first == 0:
@@ -95,7 +98,7 @@ def plan(
 
 @kernel
 def complete(
-    work: Workspace, node: int, source: int, partial: Any, partial_node: Any, begin: int, end: int
+    work: Workspace, node: int, source: int, unmerged: Unmerged, begin: int, end: int
 ) -> None:
     """Finish words `begin` to `end` of a node's histogram, after those of a built sibling."""
     histogram = work.pool[work.nodes[node, SLOT], begin:end]
@@ -103,9 +106,9 @@ def complete(
         sibling = work.pool[work.nodes[node + 1 if node % 2 else node - 1, SLOT], begin:end]
         for i in range(len(histogram)):
             histogram[U(i)] -= sibling[U(i)]
-    for thread in range(len(partial_node)):
-        if partial_node[thread] == node:
-            part = partial[thread, begin:end]
+    for thread in range(len(unmerged.node)):
+        if unmerged.node[thread] == node:
+            part = unmerged.histogram[thread, begin:end]
             for i in range(len(histogram)):
                 histogram[U(i)] += part[U(i)]
 
@@ -114,24 +117,16 @@ def complete(
 def build(
     thread: int,
     threads: int,
-    layout: Layout,
-    cells: Cells,
-    bundles: Bundles,
-    packed: Packed,
-    first: int,
-    count: int,
+    data: TreeData,
+    window: Window,
     source: Any,
     work: Workspace,
     local: Any,
-    partial: Any,
-    partial_node: Any,
+    unmerged: Unmerged,
 ) -> None:
-    """Share the rows of the nodes to build evenly among the threads.
-
-    The thread that starts a node writes its slot. One that joins later writes its own `partial`
-    histogram, which the search adds. So a thread needs one copy however many nodes there are.
-    """
-    total = 0
+    """Share the rows of the nodes to build evenly among the threads. The first writes the slot."""
+    (layout, cells, bundles, packed), (partial, partial_node) = data, unmerged
+    first, count, total = window.first, window.size, 0
     for i in range(count):
         total += node_size(work.nodes, first + i) * (source[i] == BUILT)
     begin, end = share(total, thread, threads)
@@ -154,23 +149,17 @@ def build(
         histogram = work.pool[work.nodes[node, SLOT]]
         if low > 0:
             histogram, partial_node[thread] = partial[thread], node
-        _clear(histogram[: layout.start[-1] * n_lanes])
+        clear(histogram[: layout.start[-1] * n_lanes])
         rows = work.rows[work.nodes[node, BEGIN] :][low : max(low, high)]
         run, target = NARROW_ROWS if narrow else max(1, len(rows)), histogram if direct else scratch
         for at in range(0, len(rows), run):
-            _clear(scratch[: 0 if direct else len(scratch)])
+            clear(scratch[: 0 if direct else len(scratch)])
             if len(cells.row_start):
                 _add_sparse(cells, rows[at : at + run], packed, bundles.start[-1], target)
             else:
                 _add_dense(bundles, rows, at, min(at + run, len(rows)), packed, target)
             if not direct:
                 _flush(layout, bundles, scratch, n_lanes, narrow, histogram)
-
-
-@inline
-def _clear(words: Any) -> None:
-    for i in range(len(words)):
-        words[U(i)] = 0
 
 
 @kernel
@@ -183,10 +172,11 @@ def _add_dense(
     n_words, width = word_layout(len(packed.unit), packed.narrow[0])
     size = _BLOCK_ROWS * width
     for first in range(0, n_bundles, LINE):
-        count, group = min(LINE, n_bundles - first), GROUP if width > 1 else FULL_GROUP
+        count = min(LINE, n_bundles - first)
+        group = intrinsics.GROUP if width > 1 else intrinsics.FULL_GROUP
         for bundle in range(first, first + count):
-            if start[bundle + 1] - start[bundle] != FULL_BUNDLE:
-                group = GROUP
+            if start[bundle + 1] - start[bundle] != intrinsics.FULL_BUNDLE:
+                group = intrinsics.GROUP
         n_groups = -(-count // group)
         for row in rows[begin : begin + (size if begin == 0 or n_bundles > LINE else 0)]:
             prefetch(codes, row * stride + first + count - 1)
@@ -201,7 +191,9 @@ def _add_dense(
                     low, high = share(count, index, n_groups)
                     starts, own = start[first + low : first + high], codes[first + low :]
                     last = index == n_groups - 1
-                    add_rows(cells, starts, own, stride, block, ahead, words, width, last)
+                    intrinsics.add_rows(
+                        cells, starts, own, stride, block, ahead, words, width, last
+                    )
 
 
 @kernel
@@ -262,7 +254,7 @@ def occupy(cells: Any, occupied: Any, b: int, n_lanes: int) -> None:
     """Mark a bin, and clear what it held if it was unmarked. So `cells` never needs clearing."""
     word = occupied[U(b >> 6)]
     occupied[U(b >> 6)] = word | (1 << (b & 63))
-    keep = opaque(-((word >> (b & 63)) & 1))
+    keep = intrinsics.opaque(-((word >> (b & 63)) & 1))
     for lane in range(n_lanes):
         cells[U(b * n_lanes + lane)] &= keep
 
@@ -278,16 +270,8 @@ def _add_row(
 
 
 @inline
-def list_dense(
-    layout: Layout,
-    by_feature: Any,
-    bundles: Bundles,
-    packed: Packed,
-    rows: Any,
-    feature: int,
-    cells: Any,
-    occupied: Any,
-) -> None:
+def list_dense(data: TreeData, rows: Any, feature: int, cells: Any, occupied: Any) -> None:
+    layout, (by_feature, _, _), bundles, packed = data
     n, n_lanes, narrow = by_feature.shape[1], len(packed.unit), packed.narrow[0]
     bins, step = flat(by_feature)[feature * n :], 1
     bundle = bundles.bundle[feature]
@@ -306,14 +290,14 @@ def list_dense(
 
 
 @kernel
-def list_sparse(
-    table: Cells, packed: Packed, rows: Any, begin: int, end: int, cells: Any, occupied: Any
-) -> None:
+def list_sparse(data: TreeData, rows: Any, begin: int, end: int, cells: Any, occupied: Any) -> None:
     """List the bins from `begin` to `end`, counted from `begin`."""
+    _, table, _, packed = data
     n, n_lanes, narrow = len(table.row_start) - 1, len(packed.unit), packed.narrow[0]
     for i, row in enumerate(rows):
         prefetch_entries(table, rows, i)
-        entries = table.entries[table.row_start[row] : table.row_start[row + 1]]
+        start, stop = row_span(table, row)
+        entries = table.entries[start:stop]
         entries = entries[first_at_least(entries, begin) : first_at_least(entries, end)]
         for b in entries:  # nearly every cell misses the cache, so let the misses overlap
             prefetch(cells, (b - begin) * n_lanes)
@@ -342,6 +326,6 @@ def drain(occupied: Any, begin: int, end: int, out: Any) -> int:
         later = word & (-1 << beyond) if beyond < 64 else 0
         occupied[U(index)], word = later, word ^ later
         while word:
-            out[U(m)] = (index << 6) + lowest_bit(word) - begin
+            out[U(m)] = (index << 6) + intrinsics.lowest_bit(word) - begin
             m, word = m + 1, word & (word - 1)
     return m

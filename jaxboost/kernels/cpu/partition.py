@@ -9,7 +9,15 @@ from jaxboost.data.bins import Bins, Layout
 from jaxboost.kernels.cpu.bins import ByColumn
 from jaxboost.kernels.cpu.workspace import BEGIN, END, LEFT, PARENT, SLOT, Workspace, node_size
 from jaxboost.runtime.arrays import AnyArray
-from jaxboost.runtime.intrinsics import CAN_COMPRESS, VECTOR, add_pair, flat, part_vector, prefetch
+from jaxboost.runtime.intrinsics import (
+    CAN_COMPRESS,
+    VECTOR,
+    add_pair,
+    clear,
+    flat,
+    part_vector,
+    prefetch,
+)
 from jaxboost.runtime.numba_jit import U, inline, kernel
 from jaxboost.runtime.threads import share
 from jaxboost.tree.protocol import Splits
@@ -25,8 +33,9 @@ _ROWS_PER_SUM = 32
 
 
 class BinViews(NamedTuple):
-    """`Cells`, with a dense table's bins by feature or by row, and a sparse one's by both."""
+    """`Bins`, with a dense table's bins by feature or by row, and a sparse one's by both."""
 
+    layout: Layout
     dense: UInt[AnyArray, "f n"]  # or the reverse, if `by_row`
     by_row: np.bool_
     row_start: Int32[AnyArray, " n+1"]
@@ -37,7 +46,7 @@ class BinViews(NamedTuple):
     def of(cls, bins: Bins) -> "BinViews":
         by_feature, *ragged = bins.cells
         dense = by_feature if len(by_feature) else bins.index.by_row
-        return cls(dense, np.bool_(not len(by_feature)), *ragged, bins.index.by_column)
+        return cls(bins.layout, dense, np.bool_(not len(by_feature)), *ragged, bins.index.by_column)
 
 
 @inline
@@ -86,11 +95,8 @@ def has_level(levels: Any, level: int) -> bool:
 @inline
 def _test(layout: Layout, splits: Splits, i: int) -> tuple:
     """All that `_passes` needs of a split, read once for many rows."""
-    feature, missing_left, first = (
-        splits.feature[U(i)],
-        splits.missing_left[U(i)],
-        splits.cut[U(i)] + 1,
-    )
+    feature, missing_left = splits.feature[U(i)], splits.missing_left[U(i)]
+    first = splits.cut[U(i)] + 1
     count = layout.n_values[U(feature)] + 1 - missing_left - first
     return layout.categorical[U(feature)], splits.levels[U(i)], missing_left, first, count
 
@@ -105,18 +111,19 @@ def _passes(test: tuple, b: int) -> Any:
 
 
 @inline
-def _find_bin(layout: Layout, cells: BinViews, feature: int, row: int) -> Any:
+def _find_bin(cells: BinViews, feature: int, row: int) -> Any:
     if len(cells.row_start):
-        entries, (begin, end), first = cells.entries, row_span(cells, row), layout.start[U(feature)]
+        entries, first = cells.entries, cells.layout.start[U(feature)]
+        begin, end = row_span(cells, row)
         at = _first_in_span(entries, begin, end, first)
-        stored = at < end and entries[U(at)] < layout.start[U(feature + 1)]
-        return np.int64(entries[U(at)] - first if stored else layout.absent[U(feature)])
+        stored = at < end and entries[U(at)] < cells.layout.start[U(feature + 1)]
+        return np.int64(entries[U(at)] - first if stored else cells.layout.absent[U(feature)])
     major, minor = (U(row), U(feature)) if cells.by_row else (U(feature), U(row))
     return np.int64(cells.dense[major, minor])
 
 
 @inline
-def _find_sparse_bins(layout: Layout, cells: BinViews, feature: int, rows: Any, bins: Any) -> None:
+def _find_sparse_bins(cells: BinViews, feature: int, rows: Any, bins: Any) -> None:
     """Look for the feature's entries among the first rows or, if they are many, the reverse."""
     start, stored_rows, stored_bins = cells.by_column
     if len(start):
@@ -124,7 +131,7 @@ def _find_sparse_bins(layout: Layout, cells: BinViews, feature: int, rows: Any, 
         low = _first_in_span(stored_rows, start[feature], start[feature + 1], block[0])
         high = _first_in_span(stored_rows, low, start[feature + 1], np.int64(block[-1]) + 1)
         if high - low <= _ENTRIES_WORTH_A_ROW * len(block):
-            absent, first = layout.absent[feature], layout.start[feature]
+            absent, first = cells.layout.absent[feature], cells.layout.start[feature]
             for j in range(len(bins)):
                 bins[U(j)] = absent
             for at in range(low, high):
@@ -133,18 +140,16 @@ def _find_sparse_bins(layout: Layout, cells: BinViews, feature: int, rows: Any, 
             return
     for j in range(len(bins)):
         prefetch_entries(cells, rows, j)
-        bins[U(j)] = _find_bin(layout, cells, feature, rows[U(j)])
+        bins[U(j)] = _find_bin(cells, feature, rows[U(j)])
 
 
 @kernel
-def _find_sides(
-    layout: Layout, cells: BinViews, splits: Splits, i: int, rows: Any, right: Any
-) -> None:
+def _find_sides(cells: BinViews, splits: Splits, i: int, rows: Any, right: Any) -> None:
     """Fill `right` with the first rows' sides, as 0 or 1, and start to fetch the next rows."""
     feature = splits.feature[U(i)]
     (bins, step), ahead = _column(cells, feature), rows[min(BLOCK, len(rows) - len(right)) :]
     if len(cells.row_start):
-        _find_sparse_bins(layout, cells, feature, rows, right)
+        _find_sparse_bins(cells, feature, rows, right)
     elif (rows[-1] - rows[0]) * step < _CLOSE * len(rows):
         for j in range(len(right)):
             right[U(j)] = bins[rows[U(j)] * step]
@@ -152,7 +157,7 @@ def _find_sides(
         for j in range(len(right)):
             prefetch(bins, ahead[U(j)] * step)
             right[U(j)] = bins[rows[U(j)] * step]
-    test = _test(layout, splits, i)
+    test = _test(cells.layout, splits, i)
     for j in range(len(right)):
         right[U(j)] = _passes(test, right[U(j)])
 
@@ -193,7 +198,6 @@ def _rows_to_route(nodes: Any, node: Any, left: Any) -> int:
 def separate(
     thread: int,
     threads: int,
-    layout: Layout,
     cells: BinViews,
     node: Any,
     left: Any,
@@ -212,7 +216,7 @@ def separate(
         rows, low, high = work.rows[begin:end], begin, end - 1
         for at in range(0, len(rows), BLOCK):
             right = sides[thread, : min(BLOCK, len(rows) - at)]
-            _find_sides(layout, cells, splits, i, rows[at:], right)
+            _find_sides(cells, splits, i, rows[at:], right)
             low, high = _part(rows[at:], right, work.spare, low, high)
         n_left[thread, i] = low - begin
 
@@ -252,7 +256,6 @@ def gather(thread: int, threads: int, node: Any, left: Any, n_left: Any, work: W
 def find_leaves(
     thread: int,
     threads: int,
-    layout: Layout,
     cells: BinViews,
     left: Any,
     splits: Splits,
@@ -267,24 +270,23 @@ def find_leaves(
     begin, end = share(np.int64(n_real), thread, threads)
     for first in range(begin, end, size):
         last = min(first + size, end)
-        _write_run(layout, cells, left, splits, rows, nodes, first, last, leaf, sides[thread])
+        _write_run(cells, left, splits, rows, nodes, first, last, leaf, sides[thread])
     node = 0
     while left[node]:  # the padding's rows are all alike
-        node = _child(layout, cells, left, splits, node, len(leaf) - 1)
+        node = _child(cells, left, splits, node, len(leaf) - 1)
     padding = leaf[n_real:]
     for i in range(*share(len(padding), thread, threads)):
         padding[U(i)] = node
 
 
 @inline
-def _child(layout: Layout, cells: BinViews, left: Any, splits: Splits, node: int, row: int) -> int:
-    b = _find_bin(layout, cells, splits.feature[U(node)], row)
-    return left[U(node)] + _passes(_test(layout, splits, node), b)
+def _child(cells: BinViews, left: Any, splits: Splits, node: int, row: int) -> int:
+    b = _find_bin(cells, splits.feature[U(node)], row)
+    return left[U(node)] + _passes(_test(cells.layout, splits, node), b)
 
 
 @inline
 def _write_run(
-    layout: Layout,
     cells: BinViews,
     left: Any,
     splits: Splits,
@@ -302,25 +304,18 @@ def _write_run(
             continue
         span = rows[nodes[node, BEGIN] : nodes[node, END]]
         span = span[first_at_least(span, begin) : first_at_least(span, end)]
-        _descend(layout, cells, left, splits, node, span, leaf, sides)
+        _descend(cells, left, splits, node, span, leaf, sides)
         while node > 0 and node % 2 == 0:  # climb out of right children, which are even
             node = nodes[node, PARENT]
         node = node + 1 if node else -1
     span = rows[nodes[0, END] : len(leaf)]
     span = span[first_at_least(span, begin) : first_at_least(span, end)]
-    _descend(layout, cells, left, splits, 0, span, leaf, sides)
+    _descend(cells, left, splits, 0, span, leaf, sides)
 
 
 @kernel
 def _descend(
-    layout: Layout,
-    cells: BinViews,
-    left: Any,
-    splits: Splits,
-    node: int,
-    rows: Any,
-    leaf: Any,
-    sides: Any,
+    cells: BinViews, left: Any, splits: Splits, node: int, rows: Any, leaf: Any, sides: Any
 ) -> None:
     child = left[node]
     if child == 0:
@@ -329,7 +324,7 @@ def _descend(
     elif left[child] == left[child + 1] == 0:
         for at in range(0, len(rows), BLOCK):
             right = sides[: min(BLOCK, len(rows) - at)]
-            _find_sides(layout, cells, splits, node, rows[at:], right)
+            _find_sides(cells, splits, node, rows[at:], right)
             for j in range(len(right)):
                 leaf[rows[U(at + j)]] = child + right[U(j)]
     else:
@@ -342,7 +337,7 @@ def _descend(
                 for row in block:
                     here = leaf[row]
                     if left[U(here)]:
-                        here = _child(layout, cells, left, splits, here, row)
+                        here = _child(cells, left, splits, here, row)
                         leaf[row], moving = here, moving | (left[U(here)] != 0)
 
 
@@ -367,8 +362,7 @@ def sum_blocks(thread: int, threads: int, leaf: Any, values: tuple, sums: Any) -
         begin, end = share(len(leaf), block, len(sums))
         for k in range(sums.shape[1]):
             out = flat(sums[block, k])
-            for i in range(len(out)):
-                out[U(i)] = 0.0
+            clear(out)
             for row in range(begin, end):
                 at = (row & (copies - 1)) * size + leaf[U(row)] * len(values)
                 if len(values) == 2:

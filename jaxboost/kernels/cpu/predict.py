@@ -7,6 +7,7 @@ import numpy as np
 from jaxboost.data.bins import Matrix, count_rows
 from jaxboost.kernels.cpu.partition import first_at_least, has_level
 from jaxboost.runtime.arrays import read_only
+from jaxboost.runtime.intrinsics import clear
 from jaxboost.runtime.numba_jit import U, entry, inline
 from jaxboost.runtime.threads import in_threads, share
 from jaxboost.tree.forest import Forest
@@ -28,12 +29,8 @@ def walk_on_host(
     leaves: np.ndarray,
     threads: int,
 ) -> None:
-    in_threads(
-        lambda begin, end: walk(forest, matrix, n_trees, begin, end, scores, leaves),
-        count_rows(matrix),
-        max(_BLOCK, _BATCH_VISITS // max(1, n_trees)),
-        threads,
-    )
+    work = lambda begin, end: walk(forest, matrix, n_trees, begin, end, scores, leaves)
+    in_threads(work, count_rows(matrix), max(_BLOCK, _BATCH_VISITS // max(1, n_trees)), threads)
 
 
 @entry
@@ -99,14 +96,6 @@ def descend(forest: Forest, tree: int, matrix: Matrix, first: int, at: Any, wait
         count = _step(forest, root, matrix, first, at, waiting[:count], True)
     while count:
         count = _step(forest, root, matrix, first, at, waiting[:count], False)
-
-
-@inline
-def clear(array: Any) -> None:
-    """Numba's own assignment to a slice is several times slower."""
-    cells = array.reshape(array.size)
-    for i in range(len(cells)):
-        cells[U(i)] = 0
 
 
 @inline

@@ -3,19 +3,20 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Float64, Int32, Int64, UInt32
+from jaxtyping import Float, Float64, Int, Int32, Int64, UInt32
 
-from jaxboost.runtime.arrays import ratio
-from jaxboost.runtime.intrinsics import opaque
+from jaxboost.runtime.arrays import AnyArray, ratio
+from jaxboost.runtime.intrinsics import clear, opaque
 from jaxboost.runtime.numba_jit import U, inline, kernel
 from jaxboost.runtime.sorting import sort_by
+from jaxboost.runtime.wide import sortable
 from jaxboost.tree.gain import RARE_LEVEL, criterion, jitter_place, level_effect, split_score
 from jaxboost.tree.protocol import SplitParams
 
 # Places in `BestSplit.split`.
 FEATURE, CUT, AFTER, MISSING_LEFT = range(4)
 
-_QUICK_TRIES = 2
+_QUICK_TRIES, _LARGEST = 2, 2**63 - 1
 
 
 class Scratch(NamedTuple):
@@ -31,10 +32,10 @@ class Scratch(NamedTuple):
 
 
 class Node(NamedTuple):
-    number: int
+    number: Int[AnyArray, ""]
     total: Int64[np.ndarray, " lanes"]  # in steps of `unit`
     unit: Float64[np.ndarray, " lanes"]
-    bounds: Float[np.ndarray, "2 k"]
+    bounds: Float[AnyArray, "2 k"]
 
 
 class BestSplit(NamedTuple):
@@ -111,8 +112,7 @@ def scan_feature(
         side = missing_left if any_missing else left_cover > right_cover
         best.split[FEATURE], best.split[CUT], best.split[MISSING_LEFT] = feature, bins[winner], side
         best.split[AFTER] = bins[after] if after < len(bins) else n_values
-        for word in range(len(best.levels)):
-            best.levels[word] = 0
+        clear(best.levels)
         if categorical:
             for level in bins[winner + 1 :] if side else bins[: winner + 1]:
                 best.levels[level >> 5] |= 1 << (level & 31)
@@ -169,8 +169,8 @@ def _first_highest(values: Any) -> int:
     """Or -1 if all are -inf. Floats sort as these integers do, and integer maxima vectorise."""
     words, top, place = values.view(np.int64), -(2**63), len(values)
     for j in range(len(words)):
-        top = max(top, words[U(j)] ^ ((words[U(j)] >> 63) & (2**63 - 1)))
-    top ^= (top >> 63) & (2**63 - 1)
+        top = max(top, sortable(words[U(j)], _LARGEST))
+    top = sortable(top, _LARGEST)
     for j in range(len(words)):
         place = min(place, j if words[U(j)] == top else len(words))
     return place if values[place] > -np.inf else -1
@@ -182,8 +182,7 @@ def _score_cuts(
 ) -> None:
     n_outputs, last = len(params.l2), len(scores) - 1
     scores = scratch.scores[: (len(scores) + 7) & -8]  # whole vectors leave no slow remainder
-    for j in range(len(scores)):
-        scores[U(j)] = 0.0
+    clear(scores)
     for k in range(n_outputs):
         c = n_outputs + k
         direction = np.float64(params.monotone[feature, k]) if len(params.monotone) else 0.0
@@ -246,8 +245,7 @@ def _order_levels(cells: Any, bins: Any, node: Node, params: SplitParams, scratc
     """Pool rare levels with missing values. List the rest, by the output they best explain."""
     n_lanes, n_outputs, m = len(node.total), len(params.l2), 0
     rows = scratch.scores[: len(bins)]
-    for j in range(len(bins)):
-        rows[U(j)] = 0.0
+    clear(rows)
     for k in range(n_outputs):
         curvature, unit = cells[n_outputs + k :], node.unit[n_outputs + k]
         average = np.float64(params.mean_hessian[k])

@@ -4,34 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxboost.data.bins import Bins, Cells, Layout
-from jaxboost.kernels.cpu.bins import Bundles
-from jaxboost.kernels.cpu.histograms import (
-    DEDUCTED,
-    LISTED,
-    SUBTRACTED,
-    any_marked,
-    complete,
-    drain,
-    list_dense,
-    list_sparse,
-    occupy,
-    release_slot,
-)
-from jaxboost.kernels.cpu.scan import (
-    AFTER,
-    CUT,
-    FEATURE,
-    MISSING_LEFT,
-    BestSplit,
-    Node,
-    Scratch,
-    scan_feature,
-    terms,
-)
-from jaxboost.kernels.cpu.workspace import BEGIN, END, SLOT, Packed, Workspace, node_size
+from jaxboost.data.bins import Bins
+from jaxboost.kernels.cpu import histograms, scan
+from jaxboost.kernels.cpu.histograms import DEDUCTED, LISTED, SUBTRACTED, any_marked, drain, occupy
+from jaxboost.kernels.cpu.scan import AFTER, CUT, FEATURE, MISSING_LEFT, BestSplit, Node, Scratch
+from jaxboost.kernels.cpu.workspace import BEGIN, END, SLOT, TreeData, Workspace, node_size
 from jaxboost.runtime.ffi import empty
-from jaxboost.runtime.intrinsics import flat
+from jaxboost.runtime.intrinsics import clear, flat
 from jaxboost.runtime.numba_jit import U, inline, kernel
 from jaxboost.tree.gain import ROUNDING, leaf_score
 from jaxboost.tree.protocol import SplitParams, Splits, Window
@@ -39,9 +18,7 @@ from jaxboost.tree.protocol import SplitParams, Splits, Window
 _BINS_WORTH_A_FEATURE = 128
 
 
-def describe_search(
-    bins: Bins, n_lanes: int, width: int, threads: int
-) -> tuple[Scratch, BestSplit]:
+def describe_search(bins: Bins, n_lanes: int, width: int, threads: int) -> tuple:
     """Scratch for each thread, and a best split for each node and run of features."""
     runs = min(threads, bins.n_features)
     listed = bins.widest + (2 * bins.n_bins // runs + 2 if bins.sparse else 0)
@@ -82,42 +59,37 @@ def _own_score(node: Node, params: SplitParams) -> float:
     score, n_outputs = 0.0, len(params.l2)
     for k in range(n_outputs):
         g, h = node.total[k] * node.unit[k], node.total[n_outputs + k] * node.unit[n_outputs + k]
-        score += leaf_score(g, h, *terms(params, node, k))
+        score += leaf_score(g, h, *scan.terms(params, node, k))
     return score
+
+
+@inline
+def _own_scratch(shared: Scratch, t: int) -> Scratch:
+    cells, occupied, bins, prefix, scores, jittered, missing = shared
+    return Scratch(cells[t], occupied[t], bins[t], prefix[t], scores[t], jittered[t], missing[t])
 
 
 @kernel
 def search_features(
     thread: int,
     threads: int,
-    layout: Layout,
-    table: Cells,
-    bundles: Bundles,
-    packed: Packed,
+    data: TreeData,
     window: Window,
     params: SplitParams,
     source: Any,
-    partial: Any,
-    partial_node: Any,
+    unmerged: histograms.Unmerged,
     work: Workspace,
     shared: Scratch,
     found: BestSplit,
 ) -> None:
-    runs, n_lanes, sparse = len(found.score), len(packed.unit), len(table.row_start) > 0
+    """Each thread takes a run of the features, in some of the nodes."""
+    layout, packed, sparse = data.layout, data.packed, len(data.cells.row_start) > 0
+    runs, n_lanes = len(found.score), len(packed.unit)
     team, run, teams = thread // runs, thread % runs, threads // runs
     low, high = _first_feature(layout.start, run, runs), _first_feature(layout.start, run + 1, runs)
     begin, end = np.int64(layout.start[low]), np.int64(layout.start[high])
-    scratch = Scratch(
-        shared.cells[thread],
-        shared.occupied[thread],
-        shared.bins[thread],
-        shared.prefix[thread],
-        shared.scores[thread],
-        shared.jittered[thread],
-        shared.missing[thread],
-    )
-    for i in range(len(scratch.occupied)):
-        scratch.occupied[U(i)] = 0
+    scratch = _own_scratch(shared, thread)
+    clear(scratch.occupied)
     for b in range(scratch.bins.shape[1]):
         scratch.bins[0, U(b)] = b
 
@@ -135,11 +107,11 @@ def search_features(
         rows = work.rows[work.nodes[index, BEGIN] : work.nodes[index, END]]
         allowed = window.allowed[i if len(window.allowed) > 1 else 0]
         if not listed:
-            complete(work, index, source[i], partial, partial_node, begin * n_lanes, end * n_lanes)
+            histograms.complete(work, index, source[i], unmerged, begin * n_lanes, end * n_lanes)
         elif len(rows) < 2 - deducts:
             continue
         elif sparse:
-            list_sparse(table, packed, rows, begin, end, scratch.cells, scratch.occupied)
+            histograms.list_sparse(data, rows, begin, end, scratch.cells, scratch.occupied)
 
         for feature in range(low, high):
             first = np.int64(layout.start[feature])
@@ -151,16 +123,7 @@ def search_features(
                         continue
                     occupy(scratch.cells, scratch.occupied, at + layout.absent[feature], n_lanes)
                 elif allowed[feature] or deducts:
-                    list_dense(
-                        layout,
-                        table.by_feature,
-                        bundles,
-                        packed,
-                        rows,
-                        feature,
-                        scratch.cells,
-                        scratch.occupied,
-                    )
+                    histograms.list_dense(data, rows, feature, scratch.cells, scratch.occupied)
                 cells = scratch.cells[at * n_lanes :]
                 bins = scratch.bins[1, : drain(scratch.occupied, at, at + n_bins, scratch.bins[1])]
                 if deducts:
@@ -174,7 +137,9 @@ def search_features(
             if sparse:
                 _fill_absent(cells, bins, len(bins) == n_bins, layout.absent[feature], node.total)
             n_values, categorical = layout.n_values[feature], layout.categorical[feature]
-            scan_feature(cells, bins, feature, n_values, categorical, node, params, scratch, best)
+            scan.scan_feature(
+                cells, bins, feature, n_values, categorical, node, params, scratch, best
+            )
 
 
 @inline
@@ -232,22 +197,15 @@ def pick_best(
         if i < window.size and (
             chosen < 0 or window.final[i] or node_size(work.nodes, index) <= few_rows
         ):
-            release_slot(work, index)
+            histograms.release_slot(work, index)
         split, exists = found.split[chosen, i], chosen >= 0
-        splits.feature[i], splits.missing_left[i] = (
-            exists * split[FEATURE],
-            exists * split[MISSING_LEFT],
-        )
-        splits.cut[i], splits.after[i], splits.gain[i] = (
-            exists * split[CUT],
-            exists * split[AFTER],
-            0,
-        )
+        splits.feature[i], splits.gain[i] = exists * split[FEATURE], 0
+        splits.cut[i], splits.after[i] = exists * split[CUT], exists * split[AFTER]
+        splits.missing_left[i] = exists * split[MISSING_LEFT]
         for word in range(splits.levels.shape[1]):
             splits.levels[i, word] = exists * found.levels[chosen, i, word]
         sums = flat(splits.sums[i])
-        for lane in range(2 * n_outputs):
-            sums[lane] = sums[2 * n_outputs + lane] = 0
+        clear(sums)
         if not exists:
             continue
         total, left = work.sums[index, 0], found.left[chosen, i]

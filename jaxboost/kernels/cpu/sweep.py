@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Float64, Int, Int32, UInt8, UInt32
 
 from jaxboost.data.bins import Matrix
-from jaxboost.kernels.cpu.predict import add_leaves, clear, descend
-from jaxboost.runtime.intrinsics import SWEEP_BLOCK, run_tests
+from jaxboost.kernels.cpu.predict import add_leaves, descend
+from jaxboost.runtime.intrinsics import SWEEP_BLOCK, clear, run_tests
 from jaxboost.runtime.numba_jit import U, entry, inline
 from jaxboost.tree.forest import Forest
 

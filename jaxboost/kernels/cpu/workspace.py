@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float64, Int32, Int64, UInt32
 
-from jaxboost.data.bins import Bins
+from jaxboost.data.bins import Bins, Cells, Layout
+from jaxboost.kernels.cpu.bins import Bundles
 from jaxboost.runtime.ffi import empty
+from jaxboost.runtime.intrinsics import clear
 from jaxboost.runtime.numba_jit import U, inline, kernel
 from jaxboost.runtime.threads import share
 from jaxboost.tree.protocol import Sizes
@@ -48,6 +50,15 @@ class Workspace(NamedTuple):
     sums: Int64[np.ndarray, "nodes 2 lanes"]  # of each node, and of its best split's left side
     pool: Int64[np.ndarray, "slots bins*lanes"]  # histograms
     free: Int32[np.ndarray, " slots+1"]  # the number of free slots, then a stack of them
+
+
+class TreeData(NamedTuple):
+    """What histograms are built from."""
+
+    layout: Layout
+    cells: Cells
+    bundles: Bundles
+    packed: Packed
 
 
 def count_lanes(n_outputs: int, sizes: Sizes) -> int:
@@ -220,8 +231,7 @@ def pack(
     (n_outputs, n), narrow = g.shape, packed.narrow[0]
     begin, end = share(n, thread, threads)
     _, width = word_layout(len(packed.unit), narrow)
-    for lane in range(len(packed.unit)):
-        totals[thread, lane] = 0
+    clear(totals[thread])
     buffer, size = buffers[thread], max(1, end - begin) if len(packed.unit) == 2 else PACKED_BLOCK
     for first in range(begin, end, size):
         rows = slice(first, min(first + size, end))

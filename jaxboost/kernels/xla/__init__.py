@@ -65,12 +65,9 @@ class XlaKernels(Kernels):
         lanes = jnp.concatenate([g, h, sampled[None]] if sizes.count_rows else [g, h])
         scale = find_scale(jnp.abs(lanes).max(axis=1), self.axis)
         whole = scale.to_whole(lanes.T, histogram_bits(bins.n_rows, self.axis))
-        return _State(
-            scale,
-            PackedRows(histograms.pack_rows(bins), whole),
-            partition.at_root(sampled, sizes.nodes + sizes.width),
-            empty_pool(bins.n_bins, len(lanes), sizes),
-        )
+        table = PackedRows(histograms.pack_rows(bins), whole)
+        root = partition.at_root(sampled, sizes.nodes + sizes.width)
+        return _State(scale, table, root, empty_pool(bins.n_bins, len(lanes), sizes))
 
     def histograms(self, bins: Bins, work: _State, window: Window) -> tuple[_State, Int64]:
         build = partial(self.build, bins, work.table, work.partition.rows)

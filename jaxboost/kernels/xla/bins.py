@@ -1,6 +1,7 @@
 """From feature values to their bins, and from a row's bin to its side of a split."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -121,9 +122,8 @@ def map_blocks(
 
     def fill(i: Any, whole: Any) -> Any:
         first = jnp.minimum(i * block, length - block).astype(jnp.int32)
-        return jax.tree.map(
-            lambda a, b: lax.dynamic_update_slice_in_dim(a, b, first, axis), whole, one_block(first)
-        )
+        write = partial(lax.dynamic_update_slice_in_dim, start_index=first, axis=axis)
+        return jax.tree.map(write, whole, one_block(first))
 
     whole = jax.tree.map(
         lambda a: jnp.zeros((*a.shape[:axis], length, *a.shape[axis + 1 :]), a.dtype),

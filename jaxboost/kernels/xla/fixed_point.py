@@ -18,7 +18,7 @@ MAX_ROWS = 2_000_000_000  # positions are int32, and a chunk may reach past the 
 
 MATMUL_PLACES = 1024  # a one-hot product over more places than this is slower than any scatter
 CHUNK_CELLS = 1 << 27  # the most terms, or elements of a one-hot matrix, in one pass
-TILE_ROWS = 2048
+TILE_ROWS = 2048  # each tile has its own accumulators, which keeps sums exact and spreads atomics
 
 
 def log2_ceil(size: float) -> int:

@@ -1,6 +1,7 @@
 """Sums of gradients and Hessians: over each bin of a node's rows, and over each leaf."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -9,25 +10,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxboost.data.bins import Bins
+from jaxboost.kernels.xla import fixed_point
 from jaxboost.kernels.xla.bins import sum_by_feature
-from jaxboost.kernels.xla.fixed_point import (
-    CHUNK_CELLS,
-    MATMUL_PLACES,
-    TILE_ROWS,
-    Axis,
-    Int64,
-    by_method,
-    digit_bits,
-    digit_shifts,
-    find_scale,
-    from_digits,
-    log2_ceil,
-    row_bits,
-    sum_over_shards,
-    tally_by_matmul,
-    tally_by_scatter,
-    to_digits,
-)
+from jaxboost.kernels.xla.fixed_point import CHUNK_CELLS, MATMUL_PLACES, TILE_ROWS, Axis, Int64
 from jaxboost.kernels.xla.partition import Chunk, Partition, Spans, chunk_shape, fold_chunks
 from jaxboost.runtime.arrays import owners
 from jaxboost.tree.protocol import Sizes, Window
@@ -42,15 +27,10 @@ _LONGEST_TILE = 1 << 20
 
 
 class PackedRows(NamedTuple):
-    """What histograms read of a row, laid out so that it lies together.
+    """What histograms read of a row, laid out so that it lies together."""
 
-    Attributes:
-        words: A dense row's bins, packed from the lowest bits up. Empty if sparse.
-        whole: The gradients, the curvatures and perhaps a count, as whole numbers.
-    """
-
-    words: UInt32[Array, "n words"]
-    whole: Float[Array, "n lanes"]
+    words: UInt32[Array, "n words"]  # a dense row's bins, from the lowest bits up. Empty if sparse.
+    whole: Float[Array, "n lanes"]  # the gradients, Hessians and perhaps a count, as whole numbers
 
 
 def pack_rows(bins: Bins) -> UInt32[Array, "n words"]:
@@ -75,11 +55,8 @@ def build(
     method: str | None,
 ) -> Int64:
     """`(spans, bins, lanes)` sums of `table.whole`, whose size is at most `2**bits`."""
-    return by_method(
-        method,
-        not bins.sparse and bins.widest <= MATMUL_PLACES,
-        lambda method: _build(bins, table, bits, rows, spans, method),
-    )
+    narrow = not bins.sparse and bins.widest <= MATMUL_PLACES
+    return fixed_point.by_method(method, narrow, partial(_build, bins, table, bits, rows, spans))
 
 
 def _build(
@@ -90,19 +67,21 @@ def _build(
     per_row = cells * (2 * lanes + (bins.widest if method == "matmul" else 0))
     longest = max(TILE_ROWS, _TERMS_PER_BIN * bins.n_bins // cells)
     tiles, tile = chunk_shape(bins.n_rows, width, longest, CHUNK_CELLS // per_row)
-    shifts = digit_shifts(bits, digit_bits(method, tile))
+    shifts = fixed_point.digit_shifts(bits, fixed_point.digit_bits(method, tile))
     tiles = max(1, min(tiles, CHUNK_CELLS // (4 * bins.n_bins * lanes * len(shifts))))
     terms = -(-bins.n_rows // tile)
 
     def add(limbs: Array, read: Callable[[Array], Chunk]) -> Array:
         chunk = read(rows)
-        digits = to_digits(jnp.where(chunk.real[..., None], table.whole[chunk.rows], 0), shifts)
+        digits = fixed_point.to_digits(
+            jnp.where(chunk.real[..., None], table.whole[chunk.rows], 0), shifts
+        )
         if bins.sparse:
             sums = _tally_sparse(bins, chunk, digits, min(tiles * tile * cells, _ENTRIES_PER_PASS))
         else:
             sums = _tally_dense(bins, table, chunk, digits, method)
         slot = jnp.where(chunk.real[:, 0], chunk.slot, width)
-        return limbs.at[slot].add(from_digits(sums, shifts).split(terms), mode="drop")
+        return limbs.at[slot].add(fixed_point.from_digits(sums, shifts).split(terms), mode="drop")
 
     limbs = Int64.zeros((width, bins.n_bins, lanes)).split(terms)
     return Int64.join(fold_chunks(add, limbs, spans, (tiles, tile)), terms)
@@ -120,9 +99,11 @@ def _tally_dense(
     b = b.reshape(*chunk.rows.shape, -1)[..., : bins.n_features].astype(jnp.int32)
     if method == "scatter":
         place = jnp.where(chunk.real[..., None], start[:-1] + b, bins.n_bins)
-        return tally_by_scatter(place, digits, bins.n_bins)
+        return fixed_point.tally_by_scatter(place, digits, bins.n_bins)
     feature, position = owners(start, bins.n_bins), jnp.arange(bins.n_bins, dtype=jnp.int32)
-    sums = tally_by_matmul(b, digits, bins.widest).at[:, feature, position - start[feature]]
+    sums = fixed_point.tally_by_matmul(b, digits, bins.widest).at[
+        :, feature, position - start[feature]
+    ]
     return sums.get(mode="fill", fill_value=0)
 
 
@@ -148,15 +129,13 @@ def _tally_sparse(
 
 
 class Pool(NamedTuple):
-    """A node can use only the slot `node % slots`. If that is taken, both its children are built.
+    """Parents' histograms, kept so that only the smaller of two children has to be built.
 
-    Attributes:
-        histograms: `(slots, bins, lanes)` sums over all shards.
-        holder: The node in each slot, or -1.
+    A node can use only the slot `node % slots`. If that is taken, both its children are built.
     """
 
-    histograms: Int64
-    holder: Int[Array, " slots"]
+    histograms: Int64  # `(slots, bins, lanes)` sums over all shards
+    holder: Int[Array, " slots"]  # the node in each slot, or -1
 
     def holds(self, node: Int[Array, " w"]) -> Bool[Array, " w"]:
         return (node >= 0) & (self.holder[node % len(self.holder)] == node)
@@ -190,11 +169,14 @@ def window_histograms(
     """The `(width, bins, lanes)` sums over all shards. `build` sums one shard's spans."""
     place = jnp.arange(len(window.final), dtype=jnp.int32)
     node, used, sibling = window.first + place, place < window.size, place ^ 1
-    parent, length = partition.parent[node], sum_over_shards(partition.spans.length[node], axis)
+    parent, length = (
+        partition.parent[node],
+        fixed_point.sum_over_shards(partition.spans.length[node], axis),
+    )
     larger = (length > length[sibling]) | ((length == length[sibling]) & (place > sibling))
     derived = used & larger & pool.holds(parent)
 
-    built = sum_over_shards(build(partition.spans_of(node, used & ~derived)), axis)
+    built = fixed_point.sum_over_shards(build(partition.spans_of(node, used & ~derived)), axis)
     rest = pool.histograms[parent % len(pool.holder)] - built[sibling]
     histograms = rest.map(lambda a, b: jnp.where(derived[:, None, None], a, b), built)
     return pool.release(parent, used).keep(node, histograms, used & ~window.final), histograms
@@ -207,20 +189,17 @@ def leaf_sums(
     method: str | None,
     axis: Axis,
 ) -> Float[Array, "nodes lanes"]:
-    finite, bits = jnp.isfinite(values), _SUM_BITS - row_bits(len(leaf), axis)
-    scale = find_scale(jnp.where(finite, jnp.abs(values), 0).max(axis=1), axis)
+    finite, bits = jnp.isfinite(values), _SUM_BITS - fixed_point.row_bits(len(leaf), axis)
+    scale = fixed_point.find_scale(jnp.where(finite, jnp.abs(values), 0).max(axis=1), axis)
     whole = scale.to_whole(jnp.where(finite, values, 0).T, bits)
-    sums = by_method(
-        method,
-        n_nodes <= MATMUL_PLACES,
-        lambda method: _add_whole(leaf, whole, bits, n_nodes, method, axis),
-    )
+    add_up = partial(_add_whole, leaf, whole, bits, n_nodes, axis=axis)
+    sums = fixed_point.by_method(method, n_nodes <= MATMUL_PLACES, add_up)
     others = lax.cond(
         finite.all(),
         lambda: jnp.zeros_like(sums),
         lambda: jax.ops.segment_sum(jnp.where(finite, 0, values).T, leaf, n_nodes),
     )
-    return scale.from_whole(sums, bits) + sum_over_shards(others, axis)
+    return scale.from_whole(sums, bits) + fixed_point.sum_over_shards(others, axis)
 
 
 def _add_whole(
@@ -233,8 +212,8 @@ def _add_whole(
 ) -> Float[Array, "nodes lanes"]:
     """Each digit is added up exactly, and only then do the digits meet, as floats."""
     n, lanes = whole.shape
-    tile = min(max(TILE_ROWS, 2 << log2_ceil(n_nodes)), _LONGEST_TILE)
-    shifts = digit_shifts(bits, digit_bits(method, tile))
+    tile = min(max(TILE_ROWS, 2 << fixed_point.log2_ceil(n_nodes)), _LONGEST_TILE)
+    shifts = fixed_point.digit_shifts(bits, fixed_point.digit_bits(method, tile))
     per_row = 4 * lanes * len(shifts) + (n_nodes if method == "matmul" else 0)
     chunk = min(n, max(1, CHUNK_CELLS // (per_row * tile)) * tile)
     tile = min(tile, n)
@@ -246,11 +225,11 @@ def _add_whole(
         place = jnp.where(first + jnp.arange(chunk) < i * chunk, n_nodes, place)
         place = jnp.pad(place, (0, tiles * tile - chunk), constant_values=n_nodes)
         rows = jnp.pad(rows, [(0, tiles * tile - chunk), (0, 0)]).reshape(tiles, tile, lanes)
-        tally = tally_by_matmul if method == "matmul" else tally_by_scatter
-        by_tile = tally(place.reshape(tiles, tile, 1), to_digits(rows, shifts), n_nodes)
+        tally = fixed_point.tally_by_matmul if method == "matmul" else fixed_point.tally_by_scatter
+        by_tile = tally(place.reshape(tiles, tile, 1), fixed_point.to_digits(rows, shifts), n_nodes)
         by_tile = Int64.shifted(by_tile.reshape(tiles, n_nodes, lanes, -1), 0)
         return sums + by_tile.reduce(lambda limbs: limbs.sum(0, jnp.uint32), tiles)
 
     sums = lax.fori_loop(0, -(-n // chunk), add_chunk, Int64.zeros((n_nodes, lanes, len(shifts))))
-    sums = sum_over_shards(sums, axis).to_float(whole.dtype)
+    sums = fixed_point.sum_over_shards(sums, axis).to_float(whole.dtype)
     return (sums * jnp.array([2.0**shift for shift in shifts], whole.dtype)).sum(axis=-1)

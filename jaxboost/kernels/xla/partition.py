@@ -25,16 +25,11 @@ class Spans(NamedTuple):
 
 
 class Partition(NamedTuple):
-    """A node's children take its span on the other side of `rows`, so nothing is copied back.
+    """A node's children take its span on the other side of `rows`, so nothing is copied back."""
 
-    Attributes:
-        rows: Row numbers. Rows that are not sampled are in no span.
-        parent: -1 for the root.
-    """
-
-    rows: Int[Array, "2 n"]
+    rows: Int[Array, "2 n"]  # those that are not sampled are in no span
     spans: Spans
-    parent: Int[Array, " nodes"]
+    parent: Int[Array, " nodes"]  # -1 for the root
 
     def spans_of(self, node: Int[Array, " w"], wanted: Bool[Array, " w"]) -> Spans:
         """A span that is not `wanted` comes out empty."""
@@ -43,17 +38,11 @@ class Partition(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Tiles of rows, each from one span.
+    """Tiles of rows, each from one span."""
 
-    Attributes:
-        slot: The span of each tile.
-        place: Each row's position in its span.
-        real: Whether that is inside the span. The other `rows` are in range, and no more.
-    """
-
-    slot: Int[Array, " tiles"]
-    place: Int[Array, "tiles tile"]
-    real: Bool[Array, "tiles tile"]
+    slot: Int[Array, " tiles"]  # the span of each tile
+    place: Int[Array, "tiles tile"]  # each row's position in its span
+    real: Bool[Array, "tiles tile"]  # whether that is inside it. Other `rows` are merely in range.
     rows: Int[Array, "tiles tile"]
 
 

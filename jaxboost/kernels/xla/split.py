@@ -36,9 +36,8 @@ def best_splits(
     allowed = jnp.broadcast_to(window.allowed, (width, bins.n_features))
 
     def of_nodes(first: Any, size: int) -> Splits:
-        histogram, *own = take_block(
-            (histograms, window.final, window.bounds, allowed), first, size
-        )
+        by_node = histograms, window.final, window.bounds, allowed
+        histogram, *own = take_block(by_node, first, size)
         return _search(bins, value, histogram, Window(window.first + first, size, *own), params)
 
     block = BLOCK_CELLS // (_COPIES * n_bins * lanes)
@@ -123,9 +122,8 @@ def _search(
 
 def _is_highest(score: Float[Array, "w cuts"], run: Int[Array, " cuts"], n_runs: int) -> Array:
     score = lax.optimization_barrier(score)  # computed twice, it might round two ways
-    return (
-        score == jnp.full((len(score), n_runs), -jnp.inf, score.dtype).at[:, run].max(score)[:, run]
-    )
+    highest = jnp.full((len(score), n_runs), -jnp.inf, score.dtype).at[:, run].max(score)
+    return score == highest[:, run]
 
 
 def _pair(lanes: Float[Array, "... lanes"], k: int) -> tuple[Array, Array]:
