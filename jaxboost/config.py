@@ -221,7 +221,7 @@ class Params:
         "Draw rows evenly, or favour large gradients and weight the draws to match.",
     )
     colsample_bytree: Number | None = _traced(1.0, _FRACTION, "The share of features in a tree.")
-    colsample_bylevel: Number | None = _traced(1.0, _FRACTION, "The share of those in a level.")
+    colsample_bylevel: Number | None = _traced(1.0, _FRACTION, "The share of those at a depth.")
     colsample_bynode: Number | None = _traced(1.0, _FRACTION, "The share of those in a node.")
     num_parallel_tree: int = _static(
         1, _integer(1, 100_000), "The trees that are grown side by side and averaged."

@@ -16,7 +16,7 @@ from jaxboost.tree.forest import take_tree
 
 # Names are the user's own text, in which a dollar sign starts no formula.
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
-_LEVELS_SHOWN = 3
+_CATEGORIES_SHOWN = 3
 _LONGEST_NAME = 24
 
 
@@ -111,10 +111,14 @@ def _lay_out(
 
 
 def _describe_split(node: dict[str, Any], kind: str | None) -> str:
-    name, levels, threshold = _short(node["feature"]), node["levels"], node["threshold"]
-    if levels is not None:
-        more = f" +{len(levels) - _LEVELS_SHOWN}" if len(levels) > _LEVELS_SHOWN else ""
-        return f"{name} in\n{_short(', '.join(levels[:_LEVELS_SHOWN]))}{more}"
+    name, categories, threshold = _short(node["feature"]), node["levels"], node["threshold"]
+    if categories is not None:
+        more = (
+            f" +{len(categories) - _CATEGORIES_SHOWN}"
+            if len(categories) > _CATEGORIES_SHOWN
+            else ""
+        )
+        return f"{name} in\n{_short(', '.join(categories[:_CATEGORIES_SHOWN]))}{more}"
     if threshold == np.inf:
         return f"{name}\nis present"
     if kind == "date":

@@ -44,7 +44,7 @@ def summary(model, X):
 
 
 def table(where):
-    """Levels, missing values, weights, a kinked loss, sampling, a metric and early stopping."""
+    """Categories, missing values, weights, a kinked loss, sampling, a metric and early stopping."""
 
     def rows(n, seed, cut):
         rng, X, y = numbers(n, seed)
@@ -61,7 +61,7 @@ def table(where):
         "absolute", train, evals={"v": valid}, eval_metric="rmse", subsample=0.7, **options
     )
     assert 1 < model.n_rounds < 60
-    return summary(model, frame) | {"levels": model.spec.schema.levels[3] == ("a", "b", "c")}
+    return summary(model, frame) | {"levels": model.spec.schema.categories[3] == ("a", "b", "c")}
 
 
 def sparse_vectors(where):

@@ -185,7 +185,7 @@ def pooled_bins(where):
         data = MultiHostData(jb.Data(part), schema, where.options["mesh"])
         found = multihost.find_multihost_layout(data, 16, 1)
         for ours, theirs in zip(
-            found, find_layout(whole, schema.n_levels, 16, 0.0, 1), strict=True
+            found, find_layout(whole, schema.n_categories, 16, 0.0, 1), strict=True
         ):
             assert_array_equal(ours, theirs)
 

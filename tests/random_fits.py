@@ -59,7 +59,7 @@ class Recipe:
     form: str
     rows: int
     numeric: tuple
-    levels: tuple = ()
+    categories: tuple = ()
     static: dict = field(default_factory=dict)
     optional: tuple = ()
     monotone: bool = False
@@ -91,7 +91,9 @@ def random_recipe(seed):
         form,
         rows=pick(12, 60, 270, 1000, 5000, 17_000, 40_000),
         numeric=tuple(pick(1, 2, 2, 3, 11, 100, 255, 256, 3000) for _ in range(pick(1, 3, 9, 20))),
-        levels=tuple(pick(1, 2, 31, 32, 33, 300) for _ in range(pick(1, 3) * (form == "table"))),
+        categories=tuple(
+            pick(1, 2, 31, 32, 33, 300) for _ in range(pick(1, 3) * (form == "table"))
+        ),
         static=static,
         optional=optional,
         monotone=rng.random() < 0.4,
@@ -119,7 +121,7 @@ def _values(rng, distinct, form):
 
 def _features(rng, recipe):
     """The table, and each cell's rank in its column from 0 to 1."""
-    n, sizes = recipe.rows, (*recipe.numeric, *recipe.levels)
+    n, sizes = recipe.rows, (*recipe.numeric, *recipe.categories)
     codes = np.column_stack([_codes(rng, n, distinct) for distinct in sizes])
     X = np.column_stack(
         [_values(rng, size, recipe.form)[codes[:, j]] for j, size in enumerate(recipe.numeric)]

@@ -21,9 +21,9 @@ from tests.naive import assert_same_trees
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(240, 2))
 Y = X[:, 0] + RNG.normal(size=240) / 10
-LEVELS = np.tile(["a", "b", "c", None], 60)
-TABLE = pd.DataFrame({"level": LEVELS, "x": X[:, 0]})
-BY_LEVEL = np.tile([1.0, 5.0, 2.0, 9.0], 60)
+CATEGORIES = np.tile(["a", "b", "c", None], 60)
+TABLE = pd.DataFrame({"category": CATEGORIES, "x": X[:, 0]})
+BY_CATEGORY = np.tile([1.0, 5.0, 2.0, 9.0], 60)
 
 
 def squared(pred, y):
@@ -50,25 +50,27 @@ def run_python(code, *args, **environment):
 
 @pytest.mark.parametrize("levels", ["cba", "cb", "b"])
 @pytest.mark.parametrize("as_category", [False, True])
-def test_d1_levels_match_by_value(levels, as_category):
-    column = pd.Categorical(list(levels), list(levels)) if as_category else list(levels)
-    found = fit(TABLE, BY_LEVEL).predict(pd.DataFrame({"level": column, "x": 0.0}))
-    assert_allclose(found, [BY_LEVEL["abc".index(level)] for level in levels], atol=1e-3)
+def test_d1_categories_match_by_value(categories, as_category):
+    column = pd.Categorical(list(categories), list(categories)) if as_category else list(categories)
+    found = fit(TABLE, BY_CATEGORY).predict(pd.DataFrame({"category": column, "x": 0.0}))
+    assert_allclose(
+        found, [BY_CATEGORY["abc".index(category)] for category in categories], atol=1e-3
+    )
 
 
-def test_d2_an_unseen_level_is_missing():
-    model = fit(TABLE, BY_LEVEL)
+def test_d2_an_unseen_category_is_missing():
+    model = fit(TABLE, BY_CATEGORY)
     with pytest.warns(UserWarning, match="holds 'A', which counts as missing"):
-        found = model.predict(pd.DataFrame({"level": ["A", "bb", None], "x": 0.0}))
+        found = model.predict(pd.DataFrame({"category": ["A", "bb", None], "x": 0.0}))
     assert_allclose(found, 9, atol=1e-3)
 
 
 def test_d3_columns_match_by_name():
-    model = fit(TABLE, BY_LEVEL + Y)
+    model = fit(TABLE, BY_CATEGORY + Y)
     assert_array_equal(
-        model.predict(TABLE.assign(new=1)[["new", "x", "level"]]), model.predict(TABLE)
+        model.predict(TABLE.assign(new=1)[["new", "x", "category"]]), model.predict(TABLE)
     )
-    for table in (TABLE[["level"]], TABLE.rename(columns={"x": "z"})):
+    for table in (TABLE[["category"]], TABLE.rename(columns={"x": "z"})):
         with pytest.raises(ValueError, match="lacks 'x'"):
             model.predict(table)
 

@@ -30,15 +30,15 @@ JUNK += ["", "x", "0", "1", "7", "99999999999", "softmax", "continuation", "loca
 
 
 def rows_for(schema):
-    """Known and unknown levels, and ordinary, huge and missing numbers."""
+    """Known and unknown categories, and ordinary, huge and missing numbers."""
     numbers = np.array([0, 1, 2, 39, -1, 1.7e9 + 1, 1e30, np.nan])
     if schema.names is None:
         return np.resize(numbers, (9, schema.n_features))
-    levels = schema.levels or [None] * schema.n_features
+    categories = schema.categories or [None] * schema.n_features
     return pd.DataFrame(
         {
             name: numbers if known is None else pd.Series([*known[-7:], *[None] * 8][:8])
-            for name, known in zip(schema.names, levels, strict=True)
+            for name, known in zip(schema.names, categories, strict=True)
         }
     )
 
@@ -243,8 +243,8 @@ def nested():
         (lambda: with_member("left.npy", zeros(), zipfile.ZIP_BZIP2, file_size=200), "compressed"),
         (lambda: with_member("left.npy", b"", file_size=2**30, compress_size=2**30), "overstates"),
         (lambda: with_member("left.npy", header((2**40,), "<i4")), "reshape"),
-        (lambda: with_member("level_sets.npy", header((0, 2**40), "<u4")), "65,535 levels"),
-        (lambda: with_member("level_sets.npy", header((2**40, 0), "<u4")), "set of levels"),
+        (lambda: with_member("level_sets.npy", header((0, 2**40), "<u4")), "65,535 categories"),
+        (lambda: with_member("level_sets.npy", header((2**40, 0), "<u4")), "set of categories"),
         (lambda: with_member("metadata.npy", nested()), "recursion"),
     ],
     ids=["bomb", "understated bomb", "overstated", "header", "wide", "long", "nested"],
@@ -258,7 +258,7 @@ def first_tree(learner):
     return learner["gradient_booster"]["model"]["trees"][0]
 
 
-def share_levels(learner):
+def share_categories(learner):
     tree = first_tree(learner)
     n_lists = len(tree["categories_nodes"])
     tree["categories_segments"] = [0] * n_lists
@@ -277,7 +277,11 @@ def share_vectors(learner):
         ("squared", lambda x: x["learner_model_param"].update(num_feature="2000000000"), "feature"),
         ("squared", lambda x: x["learner_model_param"].update(num_class="2000000000"), "class"),
         ("squared", lambda x: first_tree(x)["tree_param"].update(num_nodes="2000000000"), "entr"),
-        ("codes", share_levels, "list of levels"),  # either would let n entries ask for n² cells
+        (
+            "codes",
+            share_categories,
+            "list of categories",
+        ),  # either would let n entries ask for n² cells
         ("vector", share_vectors, "share a vector"),
     ],
 )

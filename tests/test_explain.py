@@ -102,7 +102,7 @@ def chain(depth, n_features, rng):
         feature=node // 2 % n_features * inner,
         threshold=Wide.of(rng.uniform(-4, -3, len(node))),
         missing_left=np.zeros(len(node), bool),
-        level_set=np.full(len(node), -1, np.int32),
+        category_set=np.full(len(node), -1, np.int32),
         value=(rng.normal(size=len(node)) * ~inner).astype(np.float32)[:, None],
         gain=inner.astype(np.float32),
         cover=np.where(node % 2, 1, depth + 1 - node // 2).astype(np.float32),

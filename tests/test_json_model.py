@@ -114,7 +114,7 @@ def test_documents_have_the_fields_that_xgboost_writes(case):
     assert outline(to_json(*from_json(document(case)))) == outline(document(case))
 
 
-def test_levels_that_are_not_ascii_carry_over_or_are_refused():
+def test_categories_that_are_not_ascii_carry_over_or_are_refused():
     table = TABLE.assign(shop=TABLE.shop.cat.rename_categories(["é", "z", "日本"]))
     booster = xgboost.train({}, matrix(table, AMOUNT), 2)
     saved = json.loads(booster.save_raw("json"))
@@ -155,10 +155,10 @@ def test_thresholds_agree_on_the_nearest_values():
     assert (condition > threshold).all()
 
 
-def test_a_table_model_exports_with_its_levels_matched_by_value(tmp_path):
+def test_a_table_model_exports_with_its_categories_matched_by_value(tmp_path):
     model = fit(TABLE)
     nodes = model.forest.nodes
-    assert set(nodes.missing_left[nodes.level_set >= 0]) == {True, False}
+    assert set(nodes.missing_left[nodes.category_set >= 0]) == {True, False}
     jb.export_xgboost(model, tmp_path / "model.json", TABLE)
     booster = xgboost.Booster(model_file=tmp_path / "model.json")
     assert booster.feature_names == list(TABLE)
@@ -173,7 +173,9 @@ def test_a_table_model_exports_with_its_levels_matched_by_value(tmp_path):
     none = replace(model, best_iteration=-1)
     close(served(to_json(none)).predict(matrix(TABLE)), none.predict_raw(TABLE))
     close(from_json(to_json(none))[0].predict_raw(TABLE), none.predict_raw(TABLE))
-    floats = replace(model.spec.schema, levels=(*model.spec.schema.levels[:2], (0.5, 1.5, 2.5)))
+    floats = replace(
+        model.spec.schema, categories=(*model.spec.schema.categories[:2], (0.5, 1.5, 2.5))
+    )
     with pytest.raises(ValueError, match=r"'shop'.*text or int64"):
         to_json(replace(model, spec=replace(model.spec, schema=floats)))
 

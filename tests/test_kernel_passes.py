@@ -119,7 +119,7 @@ def find_splits(kernels, bins, work, window, params):
     return kernels.best_splits(bins, work, histograms, window, params)
 
 
-def two_levels(kernels, bins, g, h):
+def grow_to_depth_two(kernels, bins, g, h):
     """The root's split, its children's, and the sums over the two leaves."""
     zero, ones = jnp.zeros(()), jnp.ones(1)
     rules = SplitParams(zero, ones, ones, ones, zero, zero, zero, jnp.zeros(0), jnp.zeros((0, 1)))
@@ -128,13 +128,13 @@ def two_levels(kernels, bins, g, h):
         Window, final=jnp.zeros(2, bool), bounds=bounds, allowed=jnp.ones((1, 1), bool)
     )
 
-    def level(work, first):
+    def split(work, first):
         work, found = find_splits(kernels, bins, work, window(first, first + 1), rules)
         left = jnp.int32([1, 0]) * (first == 0)
         return kernels.partition(bins, work, first + jnp.arange(2), left, found), found
 
     work = kernels.start(bins, g, h, h[0] > 0, Sizes(7, 2, count_rows=True, precise=False))
-    work, found = jax.lax.scan(level, work, jnp.arange(2, dtype=jnp.int32))
+    work, found = jax.lax.scan(split, work, jnp.arange(2, dtype=jnp.int32))
     leaf = kernels.find_leaves(bins, work, jnp.int32([1, 0, 0]), Splits(*(a[0] for a in found)))
     return found, kernels.leaf_sums(leaf, (g, h), 3)
 
@@ -149,7 +149,9 @@ def test_shards_that_differ_find_the_splits_of_all_their_rows(monkeypatch):
     h = np.float32(rng.random((1, N)) < 0.9)
 
     def search(kernels, cells, g, h):
-        return two_levels(kernels, replace(bins, cells=bins.cells._replace(by_feature=cells)), g, h)
+        return grow_to_depth_two(
+            kernels, replace(bins, cells=bins.cells._replace(by_feature=cells)), g, h
+        )
 
     arrays = cells, g * h, h
     whole = jax.jit(partial(search, XlaKernels()))(*arrays)

@@ -62,7 +62,7 @@ def numeric(n=250, k=0, seed=0):
 
 
 def categorical(n=3000, k=0):
-    """A column of 300 levels, from common to rare, and a small one with missing values."""
+    """A column of 300 categories, from common to rare, and a small one with missing values."""
     X, y, weight = numeric(n, k)
     rng = np.random.default_rng(1)
     many = np.concatenate([np.arange(300), (300 * rng.random(n - 300) ** 4).astype(int)])
@@ -84,12 +84,12 @@ def mostly_zero(n=1000):
 
 
 def mostly_constant(n=3000, k=0):
-    """A dense table whose usual value is zero, a middle one, missing, or a level."""
+    """A dense table whose usual value is zero, a middle one, missing, or a category."""
     rng = np.random.default_rng(4)
     rare = rng.normal(size=(n, 60)) * (rng.random((n, 60)) < 0.06)
     y = rare @ rng.normal(size=(60, *[k][:k])) + rng.normal(size=(n, *[k][:k])) / 3
     table = pd.DataFrame(np.where(rare == 0, np.tile([0, 0.3, np.nan], 20), rare))
-    table["level"] = pd.Categorical((2 * rare[:, 0]).round().astype(int).astype(str))
+    table["category"] = pd.Categorical((2 * rare[:, 0]).round().astype(int).astype(str))
     return table.drop(columns=0), y, rng.uniform(0.5, 2, n)
 
 
@@ -213,7 +213,7 @@ def test_skipping_each_features_usual_bin_gives_the_same_trees(monkeypatch, k, p
 
 
 @pytest.mark.parametrize("n", [0, 1, 16, 63, 65, 128, 1000])
-def test_levels_sort_stably(n):
+def test_categories_sort_stably(n):
     rng = np.random.default_rng(n)
     keys = rng.choice([-1e300, -0.0, 0.0, 1e-300, np.inf, *rng.normal(size=n // 2)], n)
     items = np.sort(rng.permutation(2**16)[:n]).astype(np.int32)
@@ -301,7 +301,7 @@ def test_both_kernels_grow_and_predict_alike(case, other, monkeypatch):
 def test_deep_trees_agree_even_when_the_pool_runs_out(monkeypatch):
     X, y, weight = numeric(3000)
     params = {"max_bin": 16, "min_child_weight": 4.0}
-    monkeypatch.setattr(pool, "_POOL_BYTES", 0)  # it then holds one window, and a level has more
+    monkeypatch.setattr(pool, "_POOL_BYTES", 0)  # it then holds one window, and a category has more
     fast, _ = assert_kernels_agree(X, y, weight, max_depth=20, **params)
     depths = [len(path) for path in paths(next(trees(fast)))]
     assert np.bincount(depths).max() > 64

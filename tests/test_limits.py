@@ -23,8 +23,8 @@ def rows(n):
     return np.arange(n, dtype=np.float32)[:, None], np.arange(n) % 2
 
 
-def with_levels(n_rows, n_levels):
-    return pd.DataFrame({"id": pd.Categorical(np.arange(n_rows) % n_levels)}), np.zeros(n_rows)
+def with_categories(n_rows, n_categories):
+    return pd.DataFrame({"id": pd.Categorical(np.arange(n_rows) % n_categories)}), np.zeros(n_rows)
 
 
 def classes(k):
@@ -41,7 +41,7 @@ def endless(n):
 
 CASES = {
     "bins": (lambda: jb.fit(squared, *rows(9), max_bin=65_537), "max_bin .* 2 to 65,536"),
-    "levels": (lambda: jb.fit(squared, *with_levels(65_536, 65_536)), "'id'.* limit is 65,535"),
+    "levels": (lambda: jb.fit(squared, *with_categories(65_536, 65_536)), "'id'.* limit is 65,535"),
     "outputs": (lambda: jb.fit("softmax", rows(2)[0], [0, 10**9]), "limit is 10,000"),
     "columns": (
         lambda: jb.fit(squared, sparse.csr_array((2, 2**31 - 1)), [0, 1]),
@@ -53,12 +53,12 @@ CASES = {
         lambda: jb.fit(classes(1000), *rows(200_000), max_depth=30),
         "GiB.*max_leaves",
     ),
-    "deep trees of many levels": (
-        lambda: jb.fit(squared, *with_levels(200_000, 65_535), max_depth=0),
-        "GiB.*max_leaves.*rare levels",
+    "deep trees of many categories": (
+        lambda: jb.fit(squared, *with_categories(200_000, 65_535), max_depth=0),
+        "GiB.*max_leaves.*rare categories",
     ),
-    "many outputs of many levels": (
-        lambda: jb.fit(classes(5000), *with_levels(65_535, 65_535)),
+    "many outputs of many categories": (
+        lambda: jb.fit(classes(5000), *with_categories(65_535, 65_535)),
         "GiB.*one_output_per_tree",
     ),
     "full Hessians": (lambda: jb.fit(classes(5000), *rows(99), hessian="full"), "GiB.*'diagonal'"),

@@ -1,4 +1,4 @@
-"""Names of columns and levels stay text, whatever they look like and wherever they are written."""
+"""Names of columns and categories stay text, whatever they look like and wherever written."""
 
 import json
 import re
@@ -20,9 +20,9 @@ COLUMN = np.resize(np.arange(len(TEXTS)), 264)
 
 @pytest.fixture(scope="module")
 def table():
-    """Each column tells one level from the others, and the last holds the levels."""
+    """Each column tells one category from the others, and the last holds the categories."""
     flags = {name: 1.0 * (i == COLUMN) * (np.arange(264) < 132) for i, name in enumerate(TEXTS)}
-    return pd.DataFrame(flags | {"level": pd.Categorical.from_codes(COLUMN, TEXTS)})
+    return pd.DataFrame(flags | {"category": pd.Categorical.from_codes(COLUMN, TEXTS)})
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,7 @@ def test_in_xgboosts_file_and_dumps(model, table, tmp_path):
     ]
     theirs, ours = (x.Booster(model_file=tmp_path / "model.json") for x in (xgboost, xgb))
     assert theirs.feature_names == ours.feature_names == list(table)
-    assert ours.model.spec.schema.levels == model.spec.schema.levels
+    assert ours.model.spec.schema.categories == model.spec.schema.categories
     assert_allclose(ours.model.predict(table), model.predict(table), rtol=1e-6)
     assert set(ours.trees_to_dataframe()["Feature"]) == {*table, "Leaf"}
     for text, expected in zip(ours.get_dump(), theirs.get_dump(), strict=True):

@@ -15,7 +15,7 @@ from jaxboost.model import predict as host
 from jaxboost.model.spec import Spec
 from jaxboost.tree.forest import Forest, Nodes, concatenate
 
-N, FEATURES, LEVELS = 5003, 6, 64
+N, FEATURES, CATEGORIES = 5003, 6, 64
 POOL = np.append(np.random.default_rng(0).normal(size=900), [0.0, -0.0, np.inf, -np.inf])
 
 
@@ -27,14 +27,16 @@ def random_tree(rng, splits, width, output, categorical):
         left[leaves.pop(rng.choice([0, -1, rng.integers(len(leaves))]))] = child
         leaves += [child, child + 1]
     feature = rng.integers(FEATURES, size=size, dtype=np.int32) * (left > 0)
-    by_level = categorical & (feature >= FEATURES - 2)
-    sets = rng.integers(2**32, size=(4, 2), dtype=np.uint32)[rng.integers(4, size=by_level.sum())]
+    by_category = categorical & (feature >= FEATURES - 2)
+    sets = rng.integers(2**32, size=(4, 2), dtype=np.uint32)[
+        rng.integers(4, size=by_category.sum())
+    ]
     nodes = Nodes(
         left,
         feature,
         rng.choice(POOL, size),
         rng.random(size) < 0.5,
-        np.where(by_level, by_level.cumsum() - 1, -1).astype(np.int32),
+        np.where(by_category, by_category.cumsum() - 1, -1).astype(np.int32),
         (rng.normal(size=(size, width)) * (left == 0)[:, None]).astype(np.float32),
         *np.ones((2, size), np.float32),
     )
@@ -52,7 +54,7 @@ def random_rows(categorical, gaps):
     rng = np.random.default_rng(2)
     X = rng.choice(POOL, (N, FEATURES))  # so that many values equal a threshold
     if categorical:
-        X[:, -2:] = rng.integers(-1, LEVELS + 3, (N, 2))
+        X[:, -2:] = rng.integers(-1, CATEGORIES + 3, (N, 2))
     return np.where(rng.random(X.shape) < gaps, np.nan, X)
 
 
@@ -64,11 +66,11 @@ def naive(forest, X, k, n_trees):
             node = at[rows]
             x, missing_left = X[rows, nodes.feature[node]], nodes.missing_left[node]
             right = np.where(np.isnan(x), ~missing_left, x > nodes.threshold[node])
-            known = np.flatnonzero((nodes.level_set[node] >= 0) & (x >= 0) & (x < LEVELS))
-            level, inside = x[known].astype(int), np.zeros(len(rows), bool)
-            words = forest.level_sets[nodes.level_set[node[known]], level // 32]
-            inside[known] = words >> level % 32 & 1
-            right = np.where(nodes.level_set[node] >= 0, inside == missing_left, right)
+            known = np.flatnonzero((nodes.category_set[node] >= 0) & (x >= 0) & (x < CATEGORIES))
+            category, inside = x[known].astype(int), np.zeros(len(rows), bool)
+            words = forest.category_sets[nodes.category_set[node[known]], category // 32]
+            inside[known] = words >> category % 32 & 1
+            right = np.where(nodes.category_set[node] >= 0, inside == missing_left, right)
             at[rows] = root + nodes.left[node] + right
         scores[output : output + nodes.value.shape[1]] += nodes.value[at].T
     return scores

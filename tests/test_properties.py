@@ -89,10 +89,12 @@ def splits(model, tree):
     """Each split's node, test and gain, in the order in which they were made."""
     inner = np.flatnonzero(tree.left)
     for i in inner[np.argsort(tree.left[inner])]:
-        levels = (
-            model.forest.level_sets[tree.level_set[i]].tolist() if tree.level_set[i] >= 0 else ()
+        categories = (
+            model.forest.category_sets[tree.category_set[i]].tolist()
+            if tree.category_set[i] >= 0
+            else ()
         )
-        yield i, (tree.feature[i], tree.threshold[i], levels), tree.gain[i]
+        yield i, (tree.feature[i], tree.threshold[i], categories), tree.gain[i]
     yield None, None, 0.0
 
 

@@ -70,8 +70,8 @@ def test_every_column_type(table):
     ]
     assert_array_equal(matrix, expected)
     assert np.asarray(matrix).flags.f_contiguous
-    assert schema.levels == (("a", "b"), ("y", "z"), *[None] * 8)
-    assert_array_equal(schema.n_levels, [2, 2, *[-1] * 8])
+    assert schema.categories == (("a", "b"), ("y", "z"), *[None] * 8)
+    assert_array_equal(schema.n_categories, [2, 2, *[-1] * 8])
     assert_array_equal(read(X, schema), expected)
     assert_array_equal(read(X[1:2], schema), expected[1:2])
     assert read(X[:0], schema).shape == read(X[:0]).shape == (0, 10)
@@ -93,7 +93,7 @@ def test_a_table_is_float32_only_if_that_loses_nothing(library):
     assert read(LIBRARIES[library](large))[0, -1].item() == 2**24 + 1
 
 
-def test_levels_are_the_sorted_values_that_occur():
+def test_categories_are_the_sorted_values_that_occur():
     values, declared = ["c", "a", "c"], ["unused", "c", "a"]
     for X in (
         pd.DataFrame({"x": pd.Categorical(values, declared, ordered=True)}),
@@ -105,13 +105,13 @@ def test_levels_are_the_sorted_values_that_occur():
         pa.table({"x": pa.chunked_array([categories(["c"]), categories(["a", "c"])])}),
     ):
         matrix, schema = read_features(X)
-        assert schema.levels == (("a", "c"),)
+        assert schema.categories == (("a", "c"),)
         assert_array_equal(matrix[:, 0], [1, 0, 1])
         assert_array_equal(read(X, schema), matrix)
 
 
 @pytest.mark.parametrize("encode", [pa.array, categories])
-def test_levels_match_by_value_and_unseen_ones_are_missing(table, encode):
+def test_categories_match_by_value_and_unseen_ones_are_missing(table, encode):
     schema = schema_of(pd.DataFrame({"x": pd.Categorical(["a", "b", "c"])}))
     assert_array_equal(read(table(x=encode(["c", "new", "a"])), schema)[:, 0], [2, nan, 0])
     assert_array_equal(read(table(x=encode(["b"])), schema), [[1]])
@@ -119,18 +119,18 @@ def test_levels_match_by_value_and_unseen_ones_are_missing(table, encode):
 
 @pytest.mark.parametrize("levels", [[10, 30], [10.0, 30.0], ["10", "30"]])
 @pytest.mark.parametrize("values", [[30, 5, None], [30.0, 5.5, nan], ["30", "5", None]])
-def test_levels_match_across_types(table, levels, values):
-    schema = schema_of(pd.DataFrame({"x": pd.Categorical(levels)}))
+def test_categories_match_across_types(table, categories, values):
+    schema = schema_of(pd.DataFrame({"x": pd.Categorical(categories)}))
     assert_array_equal(read(table(x=values), schema)[:, 0], [1, nan, nan])
 
 
-def test_float_levels_match_in_float32():
+def test_float_categories_match_in_float32():
     schema = schema_of(pd.DataFrame({"x": pd.Categorical([0.1, 0.2])}))
     assert_array_equal(read(pd.DataFrame({"x": [0.2]}, dtype="float32"), schema), [[1]])
 
 
 def test_nulls_inside_arrow_dictionaries_are_missing():
-    chunks = [pa.array([level, None]).dictionary_encode("encode") for level in "ba"]
+    chunks = [pa.array([category, None]).dictionary_encode("encode") for category in "ba"]
     assert_array_equal(read(pa.table({"x": pa.chunked_array(chunks)}))[:, 0], [1, nan, 0, nan])
 
 
@@ -139,7 +139,7 @@ def test_extreme_timestamps_do_not_overflow():
     assert matrix[:, 0] == pytest.approx([-(2**63) / 1e9, 2**63 / 1e9])
 
 
-def test_large_ids_stay_distinct_levels():
+def test_large_ids_stay_distinct_categories():
     schema = schema_of(pa.table({"x": categories([2**60, 2**60 + 1])}))
     assert_array_equal(read(pl.DataFrame({"x": [2**60 + 1, None]}), schema)[:, 0], [1, nan])
 
@@ -199,16 +199,16 @@ def test_numbers_and_dates_loaded_as_text_are_pointed_out(table, spell):
     values = [spell.format(i) for i in range(10, 60)]
     with pytest.warns(UserWarning, match=r"Column 'x' of X is text.* It also holds '\?'"):
         read(table(x=[*values, "?"]))
-    assert schema_of(pd.DataFrame({"x": pd.Categorical(values)})).n_levels[0] == 50
+    assert schema_of(pd.DataFrame({"x": pd.Categorical(values)})).n_categories[0] == 50
 
 
-def test_ids_as_text_are_levels_with_no_warning():
+def test_ids_as_text_are_categories_with_no_warning():
     X = pd.DataFrame({"zip": [f"{i:05}" for i in range(50)], "area": [f"R{i}" for i in range(50)]})
-    assert_array_equal(schema_of(X).n_levels, [50, 50])
+    assert_array_equal(schema_of(X).n_categories, [50, 50])
 
 
 @pytest.mark.parametrize("respelt", [" a", "A"])
-def test_a_respelt_level_is_pointed_out(respelt):
+def test_a_respelt_category_is_pointed_out(respelt):
     schema = schema_of(pd.DataFrame({"x": ["a", "b"]}))
     with pytest.warns(UserWarning, match=f"Column 'x' of X holds '{respelt}'.* had 'a'"):
         assert_array_equal(read(pd.DataFrame({"x": [respelt, "b"]}), schema), [[nan], [1]])
@@ -223,7 +223,7 @@ def test_a_table_read_in_pieces_on_threads(table, last, dtype, monkeypatch):
     monkeypatch.setattr(floats, "_TILE_CELLS", 1400)
     ids, codes = np.append(np.arange(5000), last), np.append(np.arange(5000) % 2, 2)
     late = np.where(codes == 2, 1, nan).astype(np.float32)
-    X = table(id=ids, level=categories(np.array(["a", "b", "c"])[codes]), late=late)
+    X = table(id=ids, category=categories(np.array(["a", "b", "c"])[codes]), late=late)
     expected = np.column_stack([ids, codes, late])
     assert_array_equal(read(X), expected)
     assert_array_equal(read(X, missing=4999), np.where(expected == 4999, nan, expected))
@@ -242,7 +242,7 @@ def test_a_pandas_table_of_one_float_type_is_not_copied(order):
     assert_array_equal(read(X, schema_of(X[[2, 0, 1]])), values[:, [2, 0, 1]])
 
 
-def test_intervals_are_levels():
+def test_intervals_are_categories():
     X = pd.DataFrame({"x": pd.cut([1, 7, 20], [0, 5, 10])})
     assert_array_equal(read(X)[:, 0], [0, 1, nan])
 
@@ -252,7 +252,7 @@ def test_the_missing_marker_is_remembered(table):
     schema = schema_of(X, missing=-9)
     assert_array_equal(read(X, schema), [[nan, 2.5], [1, nan]])
     assert_array_equal(read([[-9, 0]], schema), [[nan, 0]])
-    assert schema_of(pa.table({"x": categories([-9, 4])}), missing=-9).levels == ((4,),)
+    assert schema_of(pa.table({"x": categories([-9, 4])}), missing=-9).categories == ((4,),)
 
 
 @pytest.mark.parametrize("array", [np.array, jnp.array])
@@ -271,8 +271,8 @@ def test_the_marker_is_compared_in_the_precision_of_the_data(array):
         ([dt.date(2020, 1, 1)], ["2020-01-01"], "holds text or categories, but held dates"),
         ([dt.date(2020, 1, 1)], [18262], "holds numbers, but held dates"),
         (["a"], [dt.date(2020, 1, 1)], "holds dates"),
-        (["a", "b"], [1], "holds 1, but its levels in training were 'a', 'b'"),
-        (["01", "1"], [1], "holds 1, but its levels"),
+        (["a", "b"], [1], "holds 1, but its categories in training were 'a', 'b'"),
+        (["01", "1"], [1], "holds 1, but its categories"),
     ],
 )
 def test_a_changed_type_is_refused(table, trained, given, message):
@@ -290,7 +290,7 @@ def test_a_changed_type_is_refused(table, trained, given, message):
         (pd.DataFrame({"x": [1j]}), "Column 'x' of X .* complex"),
         (pl.DataFrame({"x": [[1]]}), "Column 'x' of X .* List"),
         (pa.table({"x": [{"a": 1}]}), "Column 'x' of X .* Struct"),
-        (pl.DataFrame({"x": range(65_536)}).cast(pl.String), "'x' of X has 65,536 levels"),
+        (pl.DataFrame({"x": range(65_536)}).cast(pl.String), "'x' of X has 65,536 categories"),
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), "several columns named 'a'"),
         (pd.DataFrame({1: [1], "1": [2]}), "several columns named '1'"),
         (pa.table([[1], [2]], names=["a", "a"]), "several columns named 'a'"),
@@ -373,13 +373,13 @@ def test_sparse_input_is_never_made_dense():
     assert read(X, missing=0).nnz == 1
 
 
-def every_level_type():
-    levels = {"s": ["1", "é"], "i": [1, 2**62], "f": [0.1, inf], "b": [False, True]}
-    return schema_of(pd.DataFrame(levels).astype("category").assign(x=1.0), missing=-inf)
+def every_category_type():
+    categories = {"s": ["1", "é"], "i": [1, 2**62], "f": [0.1, inf], "b": [False, True]}
+    return schema_of(pd.DataFrame(categories).astype("category").assign(x=1.0), missing=-inf)
 
 
 def test_a_schema_survives_strict_json():
-    for schema in (every_level_type(), Schema(3), Schema(1, missing=0.0)):
+    for schema in (every_category_type(), Schema(3), Schema(1, missing=0.0)):
         loaded = Schema.from_json(json.loads(json.dumps(schema.to_json(), allow_nan=False)))
         assert repr(loaded) == repr(schema)  # unlike ==, this tells 1 from 1.0 and True
         assert hash(loaded) == hash(schema)
@@ -405,7 +405,7 @@ def test_a_schema_survives_strict_json():
 )
 def test_a_damaged_schema_is_refused(edit):
     with pytest.raises(ValueError, match="damaged"):
-        Schema.from_json(every_level_type().to_json() | edit)
+        Schema.from_json(every_category_type().to_json() | edit)
 
 
 def test_position():

@@ -178,9 +178,9 @@ def _round_bytes(training: Training) -> int:
     size = sum(a.nbytes for a in jax.tree.leaves(training.first_parameters))
     width = params.leaf_width(k)
     if isinstance(X, Bins):
-        nodes, words = tree_sizes(params, X, width).nodes, X.level_words
+        nodes, words = tree_sizes(params, X, width).nodes, X.category_words
     elif isinstance(X, FixedSplits):
-        nodes, words = X.max_nodes, X.forest.level_sets.shape[1]
+        nodes, words = X.max_nodes, X.forest.category_sets.shape[1]
     else:
         return size
     return size + params.trees_per_round(k) * nodes * 4 * (8 + width + words)

@@ -87,9 +87,9 @@ def check_linear(schema: Schema, params: Params) -> None:
             is_traced(value) or (value is not None if default is None else value != default),
             f"{name} applies only to trees. Drop it, or drop booster='gblinear'.",
         )
-    for name, levels in zip(schema.names or (), schema.levels or (), strict=False):
+    for name, categories in zip(schema.names or (), schema.categories or (), strict=False):
         _refuse(
-            levels is not None,
+            categories is not None,
             f"Column {name!r} is categorical, and booster='gblinear' takes only numbers. "
             "One-hot encode it, as with pandas.get_dummies.",
         )
@@ -205,7 +205,7 @@ def check_sizes(data: Data, n_outputs: int) -> None:
 def check_tree_memory(params: Params, bins: Bins, n_outputs: int) -> None:
     """A tree in training has space for every node that it could have."""
     width = params.leaf_width(n_outputs)
-    nodes, words = tree_sizes(params, bins, width).nodes, bins.level_words
+    nodes, words = tree_sizes(params, bins, width).nodes, bins.category_words
     growing = 100 + 80 * width + 12 * words + 24 * width**2 * (params.hessian == "full")
     finished = 12 * (8 + width + words) * params.trees_per_round(n_outputs)
     searching = 64 * bins.widest * width
@@ -215,7 +215,7 @@ def check_tree_memory(params: Params, bins: Bins, n_outputs: int) -> None:
             "lower max_depth, or set max_leaves": nodes * (growing + finished) > searching,
             "use hessian='diagonal'": params.hessian == "full" and width > 1,
             "use multi_strategy='one_output_per_tree'": searching > config.MAX_WORKING_BYTES / 2,
-            "merge rare levels": words > width,
+            "merge rare categories": words > width,
             "lower num_parallel_tree": params.num_parallel_tree > 1,
         }
         raise ValueError(

@@ -63,7 +63,7 @@ def count_rows(matrix: Matrix) -> int:
 class Layout(NamedTuple):
     """Where each feature's bins lie in one ragged axis of all bins.
 
-    A numeric value belongs to the first bin whose edge is not below it, and a level to the bin
+    A numeric value belongs to the first bin whose edge is not below it, and a category to the bin
     of its own index. A feature with missing values has one more bin, its last.
     """
 
@@ -92,7 +92,9 @@ class Bins:
     cells: Cells
     index: PyTree  # whatever else the kernels derive from the cells, once for all trees
     widest: int = static()  # no feature has more bins than this
-    level_words: int = static()  # the 32-bit words in a set of levels; zero if there are none
+    category_words: int = (
+        static()
+    )  # the 32-bit words in a set of categories; zero if there are none
 
     def partition_spec(self) -> Any:
         """Where each of its arrays has its rows, on a mesh."""

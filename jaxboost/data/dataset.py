@@ -76,7 +76,7 @@ class Data(PicklesByPublicName):
         return read_features(self.X, missing=self.missing)
 
     def aligned(self, schema: Schema) -> Any:
-        """X as numbers, in the columns and levels of a model."""
+        """X as numbers, in the columns and categories of a model."""
         if self.missing not in (None, schema.missing):
             raise ValueError(
                 f"This Data has missing={self.missing}, but training had missing={schema.missing}. "

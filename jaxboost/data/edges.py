@@ -36,7 +36,7 @@ def sample_rows(n_rows: int, max_bin: int | None) -> Int[np.ndarray, " sample"] 
 
 def find_layout(
     X: Any,
-    n_levels: Int[np.ndarray, " f"],
+    n_categories: Int[np.ndarray, " f"],
     max_bin: int | None,
     absent: float,
     threads: int,
@@ -60,10 +60,10 @@ def find_layout(
         own = slice(start, stop)
         *columns, missing = sort(own)
         missing = missing if has_missing is None else missing | has_missing[own]
-        found = _edges(*columns, missing, n_levels[own], max_bin or 0, absent)
+        found = _edges(*columns, missing, n_categories[own], max_bin or 0, absent)
         edges, n_values, n_bins, absent_bin = found
         start = np.append(0, n_bins.cumsum())
-        return Layout(start, n_values, n_levels[own] >= 0, absent_bin, edges)
+        return Layout(start, n_values, n_categories[own] >= 0, absent_bin, edges)
 
     return join_layouts(in_threads(sketch, n_features, batch, threads))
 
@@ -178,14 +178,14 @@ def _edges(
     bounds: Int[np.ndarray, " f+1"],
     n_zeros: Int[np.ndarray, " f"],
     has_missing: Bool[np.ndarray, " f"],
-    n_levels: Int[np.ndarray, " f"],
+    n_categories: Int[np.ndarray, " f"],
     max_bin: int,
     absent: float,
 ) -> tuple[np.ndarray, ...]:
     """The parts of a `Layout` for columns that are sorted, with NaN last, and laid end to end."""
     width, capacity, longest = len(n_zeros), 0, 0
     for j in range(width):
-        capacity += max(min(bounds[j + 1] - bounds[j], max_bin or len(values)), n_levels[j]) + 2
+        capacity += max(min(bounds[j + 1] - bounds[j], max_bin or len(values)), n_categories[j]) + 2
         longest = max(longest, bounds[j + 1] - bounds[j])
     edges, used = np.empty(capacity), 0
     distinct, counts = np.empty(longest + 1), np.empty(longest + 2, np.int64)
@@ -194,10 +194,10 @@ def _edges(
         column, out = values[bounds[j] : bounds[j + 1]], edges[used:]
         missing = has_missing[j] or (len(column) > 0 and column[-1] != column[-1])
         m = _count_runs(column, n_zeros[j], distinct, counts)
-        if n_levels[j] >= 0 or m == 0:
-            m = max(1, n_levels[j])
+        if n_categories[j] >= 0 or m == 0:
+            m = max(1, n_categories[j])
             for b in range(m):
-                out[b] = b if n_levels[j] > 0 else np.inf
+                out[b] = b if n_categories[j] > 0 else np.inf
         elif max_bin == 0:
             for b in range(m):
                 out[b] = distinct[b]

@@ -26,7 +26,7 @@ def read_features(
 ) -> tuple[Features, Schema]:
     """Read X as float32 or float64, without changing it and, where possible, without a copy.
 
-    NaN is missing, and a categorical cell is the index of its level.
+    NaN is missing, and a categorical cell is the index of its category.
 
     Args:
         X: A NumPy or JAX array, nested lists, a SciPy sparse matrix, or a table.
@@ -58,7 +58,7 @@ def read_features(
 
     if schema is None:
         return matrix, Schema(matrix.shape[1], missing=missing)
-    _check_no_levels(schema)
+    _check_no_categories(schema)
     _check_width(matrix.shape[1], schema)
     return matrix, schema
 
@@ -161,10 +161,10 @@ def _check_width(width: int, schema: Schema) -> None:
         )
 
 
-def _check_no_levels(schema: Schema) -> None:
-    if schema.names and schema.levels and any(schema.levels):
-        name = schema.names[np.argmax(schema.n_levels > 0)]
+def _check_no_categories(schema: Schema) -> None:
+    if schema.names and schema.categories and any(schema.categories):
+        name = schema.names[np.argmax(schema.n_categories > 0)]
         raise ValueError(
             f"X is an array, but the model was trained on a table whose column {name!r} is "
-            "categorical. Pass X as a table with the same columns, so that levels match by value."
+            "categorical. Pass X as a table with the same columns, to match categories by value."
         )

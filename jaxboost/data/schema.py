@@ -11,7 +11,7 @@ from jaxtyping import Int
 
 from jaxboost.runtime.arrays import require
 
-MAX_LEVELS = 65_535
+MAX_CATEGORIES = 65_535
 
 # What a table's column can hold, in the words that errors use.
 KINDS = {
@@ -22,9 +22,9 @@ KINDS = {
     "empty": "no values",
 }
 
-Level = str | int | float | bool
+Category = str | int | float | bool
 
-_LEVEL_PARSERS = {"str": str, "int": int, "float": float, "bool": lambda text: text == "True"}
+_CATEGORY_PARSERS = {"str": str, "int": int, "float": float, "bool": lambda text: text == "True"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,17 +33,23 @@ class Schema:
 
     n_features: int
     names: tuple[str, ...] | None = None
-    levels: tuple[tuple[Level, ...] | None, ...] | None = None  # of one type in each column
+    categories: tuple[tuple[Category, ...] | None, ...] | None = None  # of one type in each column
     missing: float | None = None  # the number that marks a missing cell, besides NaN
     kinds: tuple[str, ...] | None = None  # see `KINDS`. Times are seconds, and dates from 1970 UTC.
     absent_is_missing: bool = False  # and not zero, for an entry that a sparse matrix lacks
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of version 0.1.0, like model files, call the categories `levels`."""
+        vars(self).update({"categories" if k == "levels" else k: v for k, v in state.items()})
+
     @property
-    def n_levels(self) -> Int[np.ndarray, " features"]:
-        """Each column's number of levels, or -1 if it is not categorical."""
-        if self.levels is None:
+    def n_categories(self) -> Int[np.ndarray, " features"]:
+        """Each column's number of categories, or -1 if it is not categorical."""
+        if self.categories is None:
             return np.full(self.n_features, -1)
-        return np.array([-1 if levels is None else len(levels) for levels in self.levels])
+        return np.array(
+            [-1 if categories is None else len(categories) for categories in self.categories]
+        )
 
     def position(self, column: str | int) -> int:
         """The position of a column, given by its name or by its position."""
@@ -71,7 +77,8 @@ class Schema:
         return {
             "n_features": self.n_features,
             "names": self.names and list(self.names),
-            "levels": self.levels and [_write_levels(levels) for levels in self.levels],
+            "levels": self.categories
+            and [_write_categories(categories) for categories in self.categories],
             "missing": None if self.missing is None else repr(float(self.missing)),
             "kinds": self.kinds and list(self.kinds),
         } | ({"absent_is_missing": True} if self.absent_is_missing else {})
@@ -83,7 +90,7 @@ class Schema:
             schema = cls(
                 n_features=data["n_features"],
                 names=data["names"] and tuple(data["names"]),
-                levels=data["levels"] and tuple(map(_read_levels, data["levels"])),
+                categories=data["levels"] and tuple(map(_read_categories, data["levels"])),
                 missing=None if data["missing"] is None else float(data["missing"]),
                 kinds=data["kinds"] and tuple(data["kinds"]),
                 absent_is_missing="absent_is_missing" in data,
@@ -95,30 +102,37 @@ class Schema:
         return schema
 
 
-def _write_levels(levels: tuple[Level, ...] | None) -> dict[str, Any] | None:
-    if levels is None:
+def _write_categories(categories: tuple[Category, ...] | None) -> dict[str, Any] | None:
+    if categories is None:
         return None
-    return {"type": type(levels[0]).__name__ if levels else "str", "values": list(map(str, levels))}
+    return {
+        "type": type(categories[0]).__name__ if categories else "str",
+        "values": list(map(str, categories)),
+    }
 
 
-def _read_levels(data: Any) -> tuple[Level, ...] | None:
-    return None if data is None else tuple(map(_LEVEL_PARSERS[data["type"]], data["values"]))
+def _read_categories(data: Any) -> tuple[Category, ...] | None:
+    return None if data is None else tuple(map(_CATEGORY_PARSERS[data["type"]], data["values"]))
 
 
 def _validate(schema: Schema) -> None:
     n = schema.n_features
     require(type(n) is int and 0 < n < 2**31, "n_features is not a positive integer")
     require(schema.missing is None or not math.isnan(schema.missing), "missing is NaN")
-    for field in (schema.names, schema.levels, schema.kinds):
+    for field in (schema.names, schema.categories, schema.kinds):
         fits = field is None or (isinstance(field, tuple) and len(field) == n)
-        require(fits, f"names, levels and kinds need {n} entries")
+        require(fits, f"names, categories and kinds need {n} entries")
     if schema.names is not None:
         require(all(isinstance(name, str) for name in schema.names), "a name is not text")
         require(len(set(schema.names)) == n, "a name is repeated")
-    for levels in filter(None, schema.levels or ()):
-        require(len(levels) <= MAX_LEVELS, f"a column has over {MAX_LEVELS:,} levels")
-        distinct = {level for level in levels if level == level}
-        require(len(distinct) == len(levels), "a level is repeated or NaN")
+    for categories in filter(None, schema.categories or ()):
+        require(
+            len(categories) <= MAX_CATEGORIES, f"a column has over {MAX_CATEGORIES:,} categories"
+        )
+        distinct = {category for category in categories if category == category}
+        require(len(distinct) == len(categories), "a category is repeated or NaN")
     for j, kind in enumerate(schema.kinds or ()):
-        has_levels = schema.levels is not None and schema.levels[j] is not None
-        require(kind in KINDS and (kind == "category") == has_levels, "a column's kind is wrong")
+        has_categories = schema.categories is not None and schema.categories[j] is not None
+        require(
+            kind in KINDS and (kind == "category") == has_categories, "a column's kind is wrong"
+        )

@@ -15,14 +15,14 @@ from jaxtyping import Float, Int, Shaped
 from narwhals.exceptions import DuplicateError
 
 from jaxboost.data.floats import Source, as_floats, blank, fits_float32, stack
-from jaxboost.data.schema import KINDS, MAX_LEVELS, Level, Schema
+from jaxboost.data.schema import KINDS, MAX_CATEGORIES, Category, Schema
 from jaxboost.runtime.threads import in_threads
 
 _GLANCE = 4096  # rows that usually settle a question about the whole column
 
 # Digits amid the marks of amounts, dates and times: 1.5e3, "1 234,5", $12, 40%, 2020-01-31T10:00Z.
 _QUANTITY = re.compile(r"[\s$€£(+.-]*\d[\d\s.,'/:eET+-]*[\s$€£%)Z]*")
-_MANY_LEVELS = 32
+_MANY_CATEGORIES = 32
 
 # As read in UTF-8 and in Latin-1. It hides a name's quotes from a CSV reader.
 _BYTE_ORDER_MARK = re.compile('^(?:\ufeff|ï»¿)("?)(.*)\\1$', re.DOTALL)
@@ -33,16 +33,16 @@ _ROWS_WORTH_THREADS = 100_000
 class Column(NamedTuple):
     """A column of one of the schema's `KINDS`.
 
-    A category's values index its levels. A row is missing if that is -1, or if its level is None.
+    If it has categories, its values index them. A row is missing at -1, or if its category is None.
     """
 
     kind: str
     values: Shaped[np.ndarray, " rows"]
-    levels: Sequence[Any] = ()
+    categories: Sequence[Any] = ()
 
     @property
-    def present_levels(self) -> list[Any]:
-        return [level for level in self.levels if level is not None]
+    def present_categories(self) -> list[Any]:
+        return [category for category in self.categories if category is not None]
 
 
 def read_objects(values: Sequence[Any], name: str | int) -> Column:
@@ -58,8 +58,10 @@ def read_objects(values: Sequence[Any], name: str | int) -> Column:
         )
     kind = next(iter(kinds), "empty")
     if kind == "category":
-        levels = [str(value) if here else None for value, here in zip(values, present, strict=True)]
-        return Column(kind, np.arange(len(values)), levels)
+        categories = [
+            str(value) if here else None for value, here in zip(values, present, strict=True)
+        ]
+        return Column(kind, np.arange(len(values)), categories)
     result = np.full(len(values), np.nan)
     result[present] = list(map(float if kind == "number" else _object_seconds, found))
     return Column(kind, result)
@@ -124,7 +126,7 @@ def read_column(
     dtype = series.dtype
     if dtype.is_nested() or isinstance(dtype, nw.Binary):
         raise unsupported(name, dtype)
-    # Integers that stand for levels skip float64, which would merge large ids.
+    # Integers that stand for categories skip float64, which would merge large ids.
     ids = categorical and (dtype.is_integer() or isinstance(dtype, nw.Object))
     if ids or isinstance(dtype, nw.String | nw.Categorical | nw.Enum):
         declared = categorical or not isinstance(dtype, nw.String)
@@ -161,12 +163,12 @@ def _read_values(series: nw.Series[Any], dtype: Any, name: str) -> Column:
 def _read_categories(
     series: nw.Series[Any], name: str, missing: float | None, declared: bool
 ) -> Column:
-    """Numbers are levels only if `declared`: objects that start with gaps pass for text."""
+    """Numbers are categories only if `declared`: objects that start with gaps pass for text."""
     try:
         codes, distinct = _factorize(series)
     except TypeError as error:
         raise unsupported(name, "list, dict or the like") from error
-    # A category can declare levels that no row has. Code -1 marks the slot appended for it.
+    # A column can declare categories that no row has. Code -1 marks the slot appended for it.
     used = np.zeros(len(distinct) + 1, bool)
     used[codes[:_GLANCE]] = True
     if not used[:-1].all():
@@ -213,7 +215,7 @@ def _factorize(series: nw.Series[Any]) -> tuple[Int[np.ndarray, " rows"], list[A
     return codes.to_numpy(), distinct.to_list()
 
 
-def _plain_numbers(values: list[Any]) -> list[Level]:
+def _plain_numbers(values: list[Any]) -> list[Category]:
     """The values as one built-in type, which a model file can name."""
     for plain, family in ((bool, bool | np.bool_), (int, numbers.Integral)):
         if all(isinstance(value, family) for value in values):
@@ -221,20 +223,21 @@ def _plain_numbers(values: list[Any]) -> list[Level]:
     return list(map(float, values))
 
 
-def sorted_levels(column: Column, name: str) -> tuple[Level, ...]:
-    levels = set(column.present_levels)
-    if len(levels) > MAX_LEVELS:
+def sorted_categories(column: Column, name: str) -> tuple[Category, ...]:
+    categories = set(column.present_categories)
+    if len(categories) > MAX_CATEGORIES:
         raise ValueError(
-            f"Column {name!r} of X has {len(levels):,} levels, and the limit is {MAX_LEVELS:,}. "
-            "Convert it if it holds numbers or dates; otherwise merge its rare levels or drop it."
+            f"Column {name!r} of X has {len(categories):,} categories, and the limit is "
+            f"{MAX_CATEGORIES:,}. Convert it if it holds numbers or dates; otherwise merge its "
+            "rare categories or drop it."
         )
-    return tuple(sorted(levels))
+    return tuple(sorted(categories))
 
 
-def warn_of_quantities(levels: Sequence[Level], name: str) -> None:
+def warn_of_quantities(categories: Sequence[Category], name: str) -> None:
     """One "?" makes a CSV reader load numbers as text. Digits alone pass, as ids are often text."""
-    texts = [level for level in levels if isinstance(level, str)]
-    if len(texts) < _MANY_LEVELS or all(map(str.isdigit, texts)):
+    texts = [category for category in categories if isinstance(category, str)]
+    if len(texts) < _MANY_CATEGORIES or all(map(str.isdigit, texts)):
         return
     others = [text for text in texts if not _QUANTITY.fullmatch(text)]
     if len(others) <= len(texts) // 10:
@@ -248,54 +251,58 @@ def warn_of_quantities(levels: Sequence[Level], name: str) -> None:
         )
 
 
-def level_indices(column: Column, levels: Sequence[Level], name: str) -> Source:
+def category_indices(column: Column, categories: Sequence[Category], name: str) -> Source:
     """Each row's index into `levels`; NaN if its value is missing or not among them."""
     if column.kind == "number":
-        if column.values.dtype == np.float32 and levels and isinstance(levels[0], float):
-            levels = np.array(levels, np.float32).tolist()  # so that a float32 0.1 finds 0.1
+        if column.values.dtype == np.float32 and categories and isinstance(categories[0], float):
+            categories = np.array(
+                categories, np.float32
+            ).tolist()  # so that a float32 0.1 finds 0.1
         distinct, codes = np.unique(column.values, return_inverse=True)
         column = Column("category", codes, distinct.tolist())
-    found, known = column.present_levels, levels
+    found, known = column.present_categories, categories
     if known and isinstance(found[0], str) != isinstance(known[0], str):
         # CSV readers and Polars categories turn 7 into "7" and back.
         found, known = list(map(_parse, found)), list(map(_parse, known))
-        parsed = [level for level in known if level is not None]
+        parsed = [category for category in known if category is not None]
         if None in found or not parsed or len(set(parsed)) < len(parsed):
             raise ValueError(
-                f"Column {name!r} of X holds {listed(column.present_levels)}, but its levels in "
-                f"training were {listed(levels)}. Give it the type that it had in training."
+                f"Column {name!r} of X holds {listed(column.present_categories)}, but its "
+                f"categories in training were {listed(categories)}. Give it the type it had then."
             )
-    index = {level: i for i, level in enumerate(known)}
-    _warn_of_respelling([level for level in found if level not in index], known, name)
-    lookup = np.full(len(column.levels) + 1, np.nan, np.float32)
-    present = [i for i, level in enumerate(column.levels) if level is not None]
-    lookup[present] = [index.get(level, np.nan) for level in found]
+    index = {category: i for i, category in enumerate(known)}
+    _warn_of_respelling([category for category in found if category not in index], known, name)
+    lookup = np.full(len(column.categories) + 1, np.nan, np.float32)
+    present = [i for i, category in enumerate(column.categories) if category is not None]
+    lookup[present] = [index.get(category, np.nan) for category in found]
     return Source(column.values, lookup)
 
 
-def _warn_of_respelling(unseen: Sequence[Level | None], known: Sequence, name: str) -> None:
-    """A space after each comma of a CSV file would otherwise turn every level into a gap."""
-    spellings = {level.strip().casefold(): level for level in unseen if isinstance(level, str)}
-    for level in known if spellings else ():
-        if (twin := spellings.get(str(level).strip().casefold())) is not None:
+def _warn_of_respelling(unseen: Sequence[Category | None], known: Sequence, name: str) -> None:
+    """A space after each comma of a CSV file would otherwise turn every category into a gap."""
+    spellings = {
+        category.strip().casefold(): category for category in unseen if isinstance(category, str)
+    }
+    for category in known if spellings else ():
+        if (twin := spellings.get(str(category).strip().casefold())) is not None:
             warnings.warn(
                 f"Column {name!r} of X holds {twin!r}, which counts as missing because training "
-                f"had {level!r}. Spell the levels alike.",
+                f"had {category!r}. Spell the categories alike.",
                 stacklevel=2,
             )
             return
 
 
-def _parse(level: Level) -> Level | None:
-    """The number that a level spells, if any."""
-    if not isinstance(level, str):
-        return level
+def _parse(category: Category) -> Category | None:
+    """The number that a category spells, if any."""
+    if not isinstance(category, str):
+        return category
     for parse in (int, float):
         try:
-            return parse(level)
+            return parse(category)
         except ValueError:
             continue
-    return {"true": True, "false": False}.get(level.lower())
+    return {"true": True, "false": False}.get(category.lower())
 
 
 def as_table(X: Any) -> nw.DataFrame[Any] | None:
@@ -331,14 +338,16 @@ def learn_table(
     """Read a training table, and find its schema."""
     names = tuple(table)
     columns = _read_each(table, names, lambda j: read_column(table[names[j]], names[j], missing))
-    levels = tuple(
-        sorted_levels(column, name) if column.kind == "category" else None
+    categories = tuple(
+        sorted_categories(column, name) if column.kind == "category" else None
         for name, column in zip(names, columns, strict=True)
     )
-    for name, own in zip(names, levels, strict=True):
+    for name, own in zip(names, categories, strict=True):
         if own and isinstance(table[name].dtype, nw.String | nw.Object):
             warn_of_quantities(own, name)
-    schema = Schema(len(table), names, levels, missing, tuple(column.kind for column in columns))
+    schema = Schema(
+        len(table), names, categories, missing, tuple(column.kind for column in columns)
+    )
     return _encode(columns, names, schema), schema
 
 
@@ -354,7 +363,7 @@ def align_table(
         )
 
     def read(j: int) -> Column:
-        categorical = schema.levels is not None and schema.levels[j] is not None
+        categorical = schema.categories is not None and schema.categories[j] is not None
         return read_column(table[names[j]], names[j], schema.missing, categorical)
 
     return _encode(_read_each(table, names, read), names, schema)
@@ -380,13 +389,13 @@ def _encode(
 ) -> Float[np.ndarray, "rows features"]:
     sources = []
     for j, (name, column) in enumerate(zip(names, columns, strict=True)):
-        levels = schema.levels[j] if schema.levels else None
+        categories = schema.categories[j] if schema.categories else None
         if column.kind == "empty":
             sources.append(Source(column.values))
-        elif levels is None:
+        elif categories is None:
             sources.append(_numbers(column, schema.kinds[j] if schema.kinds else "number", name))
         elif column.kind in ("category", "number"):
-            sources.append(level_indices(column, levels, name))
+            sources.append(category_indices(column, categories, name))
         else:
             raise _changed(name, column.kind, "category")
     return stack(sources)
@@ -395,8 +404,8 @@ def _encode(
 def _numbers(column: Column, trained: str, name: str) -> Source:
     """The values of a column that was of this kind, and not categorical, in training."""
     kind, source = column.kind, Source(column.values)
-    if kind == "category" and not isinstance(column.present_levels[0], str):
-        kind, source = "number", Source(column.values, np.array([*column.levels, None], float))
+    if kind == "category" and not isinstance(column.present_categories[0], str):
+        kind, source = "number", Source(column.values, np.array([*column.categories, None], float))
     if kind == trained or (trained, kind) == ("empty", "number"):
         return source
     if trained == "empty":  # no tree has split on it, so whatever it holds now is harmless

@@ -21,7 +21,7 @@ from jaxboost.data.bins import Bins, Cells, Layout, Matrix, as_matrix, count_row
 from jaxboost.data.dataset import Data
 from jaxboost.data.schema import Schema
 from jaxboost.distributed.multihost import MultiHostData, find_multihost_layout
-from jaxboost.kernels import cell_type, choose_kernels, count_level_words, fit_layout, sketch
+from jaxboost.kernels import cell_type, choose_kernels, count_category_words, fit_layout, sketch
 from jaxboost.kernels.cpu import CpuKernels
 from jaxboost.objective.objective import Batch, Objective, by_position, row_identities
 from jaxboost.runtime import devices
@@ -249,7 +249,7 @@ def make_sharded_bins(
         cells = Cells(put_own(mesh, cells.by_feature), *put_own(mesh, tuple(ragged), 0))
     else:
         cells = Cells(shards.arrange_columns(cells.by_feature), *put_own(mesh, (none, none)))
-    return Bins(put_own(mesh, layout), cells, None, widest, count_level_words(schema))
+    return Bins(put_own(mesh, layout), cells, None, widest, count_category_words(schema))
 
 
 @jax.jit(static_argnums=(0, 3))

@@ -22,7 +22,7 @@ from jaxboost.data.edges import (
     prefer_distinct,
     sample_rows,
 )
-from jaxboost.data.schema import KINDS, MAX_LEVELS, Schema
+from jaxboost.data.schema import KINDS, MAX_CATEGORIES, Schema
 from jaxboost.runtime.arrays import padded_size
 from jaxboost.runtime.devices import gather, spans_processes, stays_in_jax, with_auto_axes
 from jaxboost.runtime.threads import in_threads
@@ -124,7 +124,7 @@ def _in_one_form(X: Any, mesh: Any) -> Any:
 
 
 def unite_schemas(rows: Data, mesh: Any) -> Schema:
-    """The columns of all processes' tables, with every level that any of them has."""
+    """The columns of all processes' tables, with every category that any of them has."""
     with together(mesh):
         own = rows.features[1]
     facts = {"the number of columns": own.n_features, "the column names": own.names}
@@ -133,11 +133,11 @@ def unite_schemas(rows: Data, mesh: Any) -> Schema:
         return own
     each = gather(mesh, own)
     columns = [
-        _unite_column(name, [(schema.kinds[j], schema.levels[j]) for schema in each])
+        _unite_column(name, [(schema.kinds[j], schema.categories[j]) for schema in each])
         for j, name in enumerate(own.names)
     ]
-    kinds, levels = zip(*columns, strict=True)
-    return replace(own, kinds=kinds, levels=levels)
+    kinds, categories = zip(*columns, strict=True)
+    return replace(own, kinds=kinds, categories=categories)
 
 
 def _unite_column(name: str, found: list[tuple[str, Any]]) -> tuple[str, Any]:
@@ -149,21 +149,23 @@ def _unite_column(name: str, found: list[tuple[str, Any]]) -> tuple[str, Any]:
         )
     if kinds != ["category"]:
         return kinds[0], None
-    levels = [level for _, own in found for level in own or ()]
-    if len(set(map(type, levels))) > 1:
-        raise ValueError(f"Column {name!r} of X has levels of different types. Give it one type.")
-    if len(set(levels)) > MAX_LEVELS:
+    categories = [category for _, own in found for category in own or ()]
+    if len(set(map(type, categories))) > 1:
         raise ValueError(
-            f"Column {name!r} of X has {len(set(levels)):,} levels in all processes, and the limit "
-            f"is {MAX_LEVELS:,}. Merge its rare levels or drop it."
+            f"Column {name!r} of X has categories of different types. Give it one type."
         )
-    return "category", tuple(sorted(set(levels)))
+    if len(set(categories)) > MAX_CATEGORIES:
+        raise ValueError(
+            f"Column {name!r} of X has {len(set(categories)):,} categories in all processes, and "
+            f"the limit is {MAX_CATEGORIES:,}. Merge its rare categories or drop it."
+        )
+    return "category", tuple(sorted(set(categories)))
 
 
 def find_multihost_layout(data: MultiHostData, max_bin: Any, threads: int) -> Layout:
     """What `find_layout` would read is gathered, a few columns at a time."""
     (X, schema), mesh = data.features, data.mesh
-    absent, n_levels = float(as_matrix(X, schema).absent), schema.n_levels
+    absent, n_categories = float(as_matrix(X, schema).absent), schema.n_categories
     X = X.tocsc() if sparse.issparse(X) else with_auto_axes(X)
     rows = None if sparse.issparse(X) else sample_rows(len(data), max_bin)
     if rows is not None:
@@ -178,7 +180,7 @@ def find_multihost_layout(data: MultiHostData, max_bin: Any, threads: int) -> La
             lists, flags = zip(*gather(mesh, (distinct[own], has_missing[own])), strict=True)
             merged, missing = find_distinct(np.hstack(lists).T.copy(), max_bin)[0], np.any(flags, 0)
             table = prefer_distinct(table.transpose, merged, max_bin - missing).T
-        return find_layout(table, n_levels[own], max_bin, absent, threads, missing)
+        return find_layout(table, n_categories[own], max_bin, absent, threads, missing)
 
     width = max(1, _BATCH_CELLS * X.shape[1] // (1 + sum(gather(mesh, X.size))))
     return join_layouts([sketch(slice(j, j + width)) for j in range(0, X.shape[1], width)])

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from scipy.special import expit
 
 from jaxboost.config import MAX_FEATURES, MAX_OUTPUTS
-from jaxboost.data.schema import Level, Schema
+from jaxboost.data.schema import Category, Schema
 from jaxboost.export import xgboost_trees
 from jaxboost.export.xgboost_trees import read_array, read_count, write_floats
 from jaxboost.losses.links import LINKS
@@ -127,8 +127,8 @@ def _shifted(forest: Forest, shift: Float[np.ndarray, " k"]) -> Forest:
 
 
 def _feature_types(forest: Forest, schema: Schema) -> list[str]:
-    categorical = schema.n_levels >= 0
-    categorical[forest.nodes.feature[forest.nodes.level_set >= 0]] = True
+    categorical = schema.n_categories >= 0
+    categorical[forest.nodes.feature[forest.nodes.category_set >= 0]] = True
     return np.where(categorical, "c", "float").tolist() if schema.names or categorical.any() else []
 
 
@@ -142,7 +142,7 @@ def _write_linear(model: Model, shift: Float[np.ndarray, " k"]) -> dict[str, Any
 def _write_forest(forest: Forest, spec: Spec) -> dict[str, Any]:
     n_trees, parallel = len(forest.root), layout_params(forest, spec)["num_parallel_tree"]
     block = {
-        "cats": write_levels(spec.schema),
+        "cats": write_categories(spec.schema),
         "gbtree_model_param": {"num_parallel_tree": str(parallel), "num_trees": str(n_trees)},
         "iteration_indptr": list(range(0, n_trees + 1, spec.trees_per_round)),
         "tree_info": forest.output.tolist(),
@@ -223,14 +223,14 @@ def _read_rounds(block: Any, forest: Forest, k: int) -> tuple[int, int]:
     return n_trees // per_round, per_round
 
 
-def write_levels(schema: Schema) -> dict[str, Any]:
-    """The `cats` block, with which XGBoost matches a table's levels by value."""
-    if not any(schema.levels or ()):
+def write_categories(schema: Schema) -> dict[str, Any]:
+    """The `cats` block, with which XGBoost matches a table's categories by value."""
+    if not any(schema.categories or ()):
         return {"enc": [], "feature_segments": [], "sorted_idx": []}
-    columns = [levels or () for levels in schema.levels or ()]
+    columns = [categories or () for categories in schema.categories or ()]
     encoded, order = [], []
-    for name, levels in zip(schema.names or (), columns, strict=True):
-        keys: list[Any] = list(levels)
+    for name, categories in zip(schema.names or (), columns, strict=True):
+        keys: list[Any] = list(categories)
         if all(isinstance(key, str) for key in keys):
             # XGBoost stores and sorts text as signed bytes.
             keys = [np.frombuffer(key.encode(), np.int8).tolist() for key in keys]
@@ -240,8 +240,8 @@ def write_levels(schema: Schema) -> dict[str, Any]:
             encoded.append({"type": _INT64_ARRAY, "values": keys})
         else:
             raise ValueError(
-                f"Column {name!r} has levels such as {levels[-1]!r}, and XGBoost's are text or "
-                "int64. Convert the column to one of these, and train again."
+                f"Column {name!r} has categories such as {categories[-1]!r}, and XGBoost's are "
+                "text or int64. Convert the column to one of these, and train again."
             )
         order += sorted(range(len(keys)), key=keys.__getitem__)
     segments = [0, *accumulate(map(len, columns))]
@@ -253,26 +253,29 @@ def read_schema(learner: Any, trees_block: Any, n_features: int) -> Schema:
     encoded = trees_block["cats"]["enc"] if "cats" in trees_block else []
     for part in (names, encoded):
         fits = isinstance(part, list) and len(part) in (0, n_features)
-        require(fits, f"its names and levels are not those of {n_features} columns")
-    levels = tuple(map(_read_levels, encoded))
-    if not names and not any(levels):
+        require(fits, f"its names and categories are not those of {n_features} columns")
+    categories = tuple(map(_read_categories, encoded))
+    if not names and not any(categories):
         return Schema(n_features, absent_is_missing=True)
-    names, levels = names or [f"f{j}" for j in range(n_features)], levels or (None,) * n_features
-    kinds = tuple("number" if column is None else "category" for column in levels)
-    schema = Schema(n_features, tuple(names), levels, kinds=kinds, absent_is_missing=True)
+    names, categories = (
+        names or [f"f{j}" for j in range(n_features)],
+        categories or (None,) * n_features,
+    )
+    kinds = tuple("number" if column is None else "category" for column in categories)
+    schema = Schema(n_features, tuple(names), categories, kinds=kinds, absent_is_missing=True)
     return Schema.from_json(schema.to_json())  # which validates it
 
 
-def _read_levels(column: Any) -> tuple[Level, ...] | None:
+def _read_categories(column: Any) -> tuple[Category, ...] | None:
     values = read_array(column, "values", np.int64)
     if "offsets" not in column:
         return tuple(values.tolist()) or None
     offsets, text = read_array(column, "offsets", np.int64), values.astype(np.uint8).tobytes()
     in_order = np.diff(offsets, prepend=0, append=len(text)) >= 0
-    require(in_order, "the text of its levels is out of range")
+    require(in_order, "the text of its categories is out of range")
     try:
         return tuple(text[start:stop].decode() for start, stop in pairwise(offsets)) or None
     except UnicodeDecodeError:
         raise ValueError(
-            "a level is not UTF-8 (XGBoost 3.2 cuts short those that are not ASCII)"
+            "a category is not UTF-8 (XGBoost 3.2 cuts short those that are not ASCII)"
         ) from None

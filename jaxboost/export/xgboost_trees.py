@@ -1,7 +1,7 @@
 """The trees of XGBoost's JSON model, none of whose fields can be trusted.
 
 We test `x <= threshold` in float64, and XGBoost `float32(x) < condition`. It sends a split's listed
-levels right, wherever missing values go; our set holds those that go against missing values.
+categories right, wherever missing values go; our set holds those that go against missing values.
 """
 
 from typing import Any
@@ -12,15 +12,15 @@ from jaxtyping import Float, Int
 
 from jaxboost.data.bins import Matrix, as_matrix, count_rows
 from jaxboost.data.dataset import as_data
-from jaxboost.data.schema import MAX_LEVELS, Schema
+from jaxboost.data.schema import MAX_CATEGORIES, Schema
 from jaxboost.kernels.cpu.predict import host_forest, walk_on_host
 from jaxboost.model.model import Model
 from jaxboost.runtime.arrays import read_only, require
 from jaxboost.runtime.threads import thread_count
-from jaxboost.tree.forest import Forest, Nodes, levels_in, no_trees, parents
+from jaxboost.tree.forest import Forest, Nodes, categories_in, no_trees, parents
 
 _NO_PARENT = 2**31 - 1
-# A model trained on level codes does not say how many there were, so its sets get spare bits.
+# A model trained on category codes does not say how many there were, so its sets get spare bits.
 _LEAST_CODES = 1024
 
 _LARGEST = np.finfo(np.float32).max
@@ -59,7 +59,7 @@ def write_floats(values: Any) -> list[float]:
 
 def write_trees(forest: Forest, schema: Schema) -> list[dict[str, Any]]:
     """`forest` is compact."""
-    parent, n_levels, trees = parents(forest), schema.n_levels, []
+    parent, n_categories, trees = parents(forest), schema.n_categories, []
     nodes = forest.nodes._replace(threshold=to_conditions(np.asarray(forest.nodes.threshold)))
     for number, (root, size) in enumerate(zip(forest.root, forest.size, strict=True)):
         tree = Nodes(*(part[root : root + size] for part in nodes))
@@ -84,7 +84,7 @@ def write_trees(forest: Forest, schema: Schema) -> list[dict[str, Any]]:
             "base_weights": write_floats(tree.value),
             "loss_changes": write_floats(tree.gain),
             "sum_hessian": write_floats(tree.cover),
-            **_write_categories(tree, forest.level_sets, n_levels),
+            **_write_categories(tree, forest.category_sets, n_categories),
         }
         if width > 1:  # a leaf's right child is then its row of `leaf_weights`
             block["right_children"] = np.where(leaf, leaf.cumsum() - 1, tree.left + 1).tolist()
@@ -94,19 +94,22 @@ def write_trees(forest: Forest, schema: Schema) -> list[dict[str, Any]]:
 
 
 def _write_categories(
-    tree: Nodes, level_sets: np.ndarray, n_levels: Int[np.ndarray, " features"]
+    tree: Nodes, category_sets: np.ndarray, n_categories: Int[np.ndarray, " features"]
 ) -> dict[str, list[int]]:
-    at, listed = np.flatnonzero(tree.level_set >= 0), []
+    at, listed = np.flatnonzero(tree.category_set >= 0), []
     for node in at:
-        levels, count = levels_in(level_sets[tree.level_set[node]]), n_levels[tree.feature[node]]
-        count = 32 * level_sets.shape[1] if count < 0 else count
+        categories, count = (
+            categories_in(category_sets[tree.category_set[node]]),
+            n_categories[tree.feature[node]],
+        )
+        count = 32 * category_sets.shape[1] if count < 0 else count
         if not tree.missing_left[node]:
-            levels = np.setdiff1d(np.arange(count), levels)
-        listed.append(levels.tolist() or [int(count)])  # XGBoost refuses an empty list
-    sizes = np.array([len(levels) for levels in listed], int)
+            categories = np.setdiff1d(np.arange(count), categories)
+        listed.append(categories.tolist() or [int(count)])  # XGBoost refuses an empty list
+    sizes = np.array([len(categories) for categories in listed], int)
     return {
-        "split_type": (tree.level_set >= 0).astype(int).tolist(),
-        "categories": [level for levels in listed for level in levels],
+        "split_type": (tree.category_set >= 0).astype(int).tolist(),
+        "categories": [category for categories in listed for category in categories],
         "categories_nodes": at.tolist(),
         "categories_segments": (sizes.cumsum() - sizes).tolist(),
         "categories_sizes": sizes.tolist(),
@@ -128,11 +131,11 @@ def read_trees(block: Any, weights: np.ndarray, schema: Schema, n_outputs: int) 
     nodes = Nodes(*map(np.concatenate, zip(*trees, strict=True)))
     size = np.array([len(tree.left) for tree in trees], np.int32)
     root = size.cumsum(dtype=np.int32) - size
-    return Forest(nodes, root, size, output.astype(np.int32), _level_sets(nodes, listed, schema))
+    return Forest(nodes, root, size, output.astype(np.int32), _category_sets(nodes, listed, schema))
 
 
 def _read_tree(tree: Any, weight: float, n_features: int, listed: list[np.ndarray]) -> Nodes:
-    """The levels that each categorical split sends right are appended to `listed`."""
+    """The categories that each categorical split sends right are appended to `listed`."""
     size = read_count(tree["tree_param"], "num_nodes", 1)
     width = max(1, read_count(tree["tree_param"], "size_leaf_vector", 0))
     left = read_array(tree, "left_children", np.int64, size)
@@ -148,7 +151,7 @@ def _read_tree(tree: Any, weight: float, n_features: int, listed: list[np.ndarra
     feature, kind = field("split_indices", np.int64) * inner, field("split_type", np.int64) * inner
     require((feature >= 0) & (feature < n_features), "a feature is out of range")
     require((kind == 0) | (kind == 1), "a split is neither numeric nor categorical")
-    level_set = np.where(kind == 1, len(listed) + kind.cumsum() - 1, -1)
+    category_set = np.where(kind == 1, len(listed) + kind.cumsum() - 1, -1)
     listed += _read_categories(tree, order[kind == 1])
 
     condition = field("split_conditions", np.float32)
@@ -169,7 +172,7 @@ def _read_tree(tree: Any, weight: float, n_features: int, listed: list[np.ndarra
         feature=feature.astype(np.int32),
         threshold=np.where(inner & (kind == 0), to_thresholds(condition), 0.0),
         missing_left=inner & (field("default_left", np.int64) != 0),
-        level_set=level_set.astype(np.int32),
+        category_set=category_set.astype(np.int32),
         value=value,
         gain=gain * inner,
         cover=cover,
@@ -185,37 +188,42 @@ def _reachable(left: Int[np.ndarray, " n"], right: Int[np.ndarray, " n"]) -> Int
                 raise ValueError("a child is out of range or has two parents")
             order.append(child)
             seen.add(child)
-    by_level = np.array(order)
-    inner = by_level[left[by_level] != -1]
+    by_depth = np.array(order)
+    inner = by_depth[left[by_depth] != -1]
     in_place = (left[inner] > inner) & (right[inner] == left[inner] + 1)
-    return np.sort(by_level) if in_place.all() else by_level  # keep XGBoost's numbers if we can
+    return np.sort(by_depth) if in_place.all() else by_depth  # keep XGBoost's numbers if we can
 
 
 def _read_categories(tree: Any, wanted: Int[np.ndarray, " splits"]) -> list[np.ndarray]:
     if not len(wanted):
         return []
-    levels, at = (read_array(tree, name, np.int64) for name in ("categories", "categories_nodes"))
+    categories, at = (
+        read_array(tree, name, np.int64) for name in ("categories", "categories_nodes")
+    )
     start = read_array(tree, "categories_segments", np.int64, len(at))
     size = read_array(tree, "categories_sizes", np.int64, len(at))
-    require((levels >= 0) & (levels <= MAX_LEVELS), f"a level is not from 0 to {MAX_LEVELS:,}")
-    inside = (start >= 0) & (size >= 0) & (size <= len(levels) - start)
-    require(inside & (size.sum() <= len(levels)), "a list of levels is out of range")
-    require(np.isin(wanted, at), "a categorical split has no levels")
-    lists = {node: levels[a : a + n] for node, a, n in zip(at, start, size, strict=True)}
+    require(
+        (categories >= 0) & (categories <= MAX_CATEGORIES),
+        f"a category is not from 0 to {MAX_CATEGORIES:,}",
+    )
+    inside = (start >= 0) & (size >= 0) & (size <= len(categories) - start)
+    require(inside & (size.sum() <= len(categories)), "a list of categories is out of range")
+    require(np.isin(wanted, at), "a categorical split has no categories")
+    lists = {node: categories[a : a + n] for node, a, n in zip(at, start, size, strict=True)}
     return [lists[node] for node in wanted]
 
 
-def _level_sets(nodes: Nodes, listed: list[np.ndarray], schema: Schema) -> np.ndarray:
-    at = np.flatnonzero(nodes.level_set >= 0)
+def _category_sets(nodes: Nodes, listed: list[np.ndarray], schema: Schema) -> np.ndarray:
+    at = np.flatnonzero(nodes.category_set >= 0)
     if not len(at):
         return np.zeros((0, 0), np.uint32)
     codes = max(_LEAST_CODES, 1 << int(np.concatenate(listed).max(initial=0)).bit_length())
-    counts = schema.n_levels[nodes.feature[at]] if schema.levels else np.full(len(at), -1)
+    counts = schema.n_categories[nodes.feature[at]] if schema.categories else np.full(len(at), -1)
     counts = np.where(counts < 0, codes, counts)
     sets = np.zeros((len(at), -(-counts.max() // 32)), np.uint32)
-    for out, levels, count, node in zip(sets, listed, counts, at, strict=True):
+    for out, categories, count, node in zip(sets, listed, counts, at, strict=True):
         member = np.zeros(32 * len(out), bool)
-        member[:count] = np.isin(np.arange(count), levels) == nodes.missing_left[node]
+        member[:count] = np.isin(np.arange(count), categories) == nodes.missing_left[node]
         out[:] = np.packbits(member, bitorder="little").view("<u4")
     return sets
 
@@ -240,7 +248,7 @@ def check_thresholds(model: Model, forest: Forest) -> None:
     """With no rows at hand, refuse a column whose thresholds show finer data than float32."""
     nodes = forest.nodes
     threshold = np.asarray(nodes.threshold)
-    numeric = (nodes.left != 0) & (nodes.level_set < 0) & np.isfinite(threshold)
+    numeric = (nodes.left != 0) & (nodes.category_set < 0) & np.isfinite(threshold)
     feature, threshold = np.unique([nodes.feature[numeric], threshold[numeric]], axis=1)
     condition = to_conditions(threshold)
 

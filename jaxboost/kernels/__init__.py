@@ -61,7 +61,7 @@ def make_bins(
     cells = binner.assign_bins(matrix, layout, size or padded_size(X.shape[0]), cell_type(widest))
     cells = jax.device_put(cells, may_alias=True)
     index = kernels.index(layout, cells, X.shape[0])
-    bins = jax.device_put(Bins(layout, cells, index, widest, count_level_words(schema)))
+    bins = jax.device_put(Bins(layout, cells, index, widest, count_category_words(schema)))
     return drop_copy(bins) if isinstance(kernels, CpuKernels) else bins
 
 
@@ -71,7 +71,7 @@ def sketch(X: Any, schema: Schema, max_bin: int | None, threads: int) -> Layout:
     if stays_in_jax(X):
         return find_layout_on_device(values, max_bin, absent)
     values = X if sparse.issparse(X) else values
-    return find_layout(values, schema.n_levels, max_bin, float(absent), threads)
+    return find_layout(values, schema.n_categories, max_bin, float(absent), threads)
 
 
 def fit_layout(layout: Layout, most_bins: int) -> tuple[Layout, int]:
@@ -91,5 +91,5 @@ def cell_type(widest: int) -> np.dtype:
     return np.min_scalar_type(widest - 1)
 
 
-def count_level_words(schema: Schema) -> int:
-    return -(-int(schema.n_levels.max() + 1) // 32)
+def count_category_words(schema: Schema) -> int:
+    return -(-int(schema.n_categories.max() + 1) // 32)

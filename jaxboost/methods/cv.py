@@ -160,7 +160,7 @@ def _take_all(data: Data, selections: Iterable[Rows]) -> list[Data]:
 
 
 def _take(data: Data, rows: Rows) -> Data:
-    table = as_table(data.X)  # it stays a table, for its names and levels
+    table = as_table(data.X)  # it stays a table, for its names and categories
     X = take_rows(data.features[0], rows) if table is None else table[rows].to_native()
     names = "y", "weight", "base_margin", "extras", "group"
     parts = jax.tree.map(lambda values: values[rows], {name: getattr(data, name) for name in names})

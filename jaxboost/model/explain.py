@@ -23,7 +23,7 @@ from jaxboost.kernels.cpu.predict import goes_right, host_forest
 from jaxboost.model.spec import Spec
 from jaxboost.runtime.numba_jit import U, entry, inline, kernel
 from jaxboost.runtime.threads import in_threads
-from jaxboost.tree.forest import Forest, along_paths, depths, levels_in, parents
+from jaxboost.tree.forest import Forest, along_paths, categories_in, depths, parents
 
 KINDS = ("weight", "gain", "cover", "total_gain", "total_cover")
 
@@ -49,11 +49,11 @@ def trees_table(forest: Forest, spec: Spec, names: list[str]) -> dict[str, Any]:
     """`forest` is compact. Columns of numbers are arrays, and the others are lists."""
     nodes, tree = forest.nodes, np.repeat(np.arange(len(forest.root)), forest.size)
     inner, width = nodes.left != 0, nodes.value.shape[1]
-    levels: list[list[str] | None] = [None] * len(tree)
-    for node in np.flatnonzero(nodes.level_set >= 0):
-        codes = levels_in(forest.level_sets[nodes.level_set[node]])
-        known = spec.schema.levels and spec.schema.levels[nodes.feature[node]]
-        levels[node] = [str(known[code] if known else code) for code in codes]
+    categories: list[list[str] | None] = [None] * len(tree)
+    for node in np.flatnonzero(nodes.category_set >= 0):
+        codes = categories_in(forest.category_sets[nodes.category_set[node]])
+        known = spec.schema.categories and spec.schema.categories[nodes.feature[node]]
+        categories[node] = [str(known[code] if known else code) for code in codes]
     value = np.where(inner[:, None], np.nan, nodes.value.astype(np.float64))
     return {
         "tree": tree,
@@ -62,8 +62,10 @@ def trees_table(forest: Forest, spec: Spec, names: list[str]) -> dict[str, Any]:
         "node": np.arange(len(tree)) - forest.root[tree],
         "depth": depths(forest),
         "feature": [names[j] if j >= 0 else None for j in np.where(inner, nodes.feature, -1)],
-        "threshold": np.where(inner & (nodes.level_set < 0), np.asarray(nodes.threshold), np.nan),
-        "levels": levels,
+        "threshold": np.where(
+            inner & (nodes.category_set < 0), np.asarray(nodes.threshold), np.nan
+        ),
+        "levels": categories,
         "left": np.where(inner, nodes.left, -1),
         "right": np.where(inner, nodes.left + 1, -1),
         "missing": np.where(inner, nodes.left + ~nodes.missing_left, -1),
@@ -209,7 +211,7 @@ def _explain_tree(
 
 @inline
 def _test_rows(forest: Forest, matrix: Matrix, node: int, first: int, right: Any) -> None:
-    if len(matrix.row_start) == 0 and forest.nodes.level_set[node] < 0:
+    if len(matrix.row_start) == 0 and forest.nodes.category_set[node] < 0:
         for i in range(len(right)):
             right[U(i)] = goes_right(forest, matrix, U(node), first + i, True)
     else:

@@ -6,14 +6,14 @@ import jax
 import numpy as np
 
 from jaxboost.config import MAX_FEATURES, MAX_OUTPUTS
-from jaxboost.data.schema import MAX_LEVELS, Schema
+from jaxboost.data.schema import MAX_CATEGORIES, Schema
 from jaxboost.losses.links import link_name
 from jaxboost.model.spec import Linear, Spec
 from jaxboost.runtime.arrays import require
 from jaxboost.tree.forest import Forest, compact
 
 _REAL = np.float32, np.float64
-_MOST_WORDS = MAX_LEVELS // 32 + 1
+_MOST_WORDS = MAX_CATEGORIES // 32 + 1
 
 
 def _is_count(value: Any, least: int) -> bool:
@@ -97,22 +97,22 @@ def _validate_arrays(forest: Forest) -> None:
         "feature": (nodes.feature, [np.int32], 1, per_node),
         "threshold": (np.asarray(nodes.threshold), [np.float64], 1, per_node),
         "missing_left": (nodes.missing_left, [np.bool_], 1, per_node),
-        "level_set": (nodes.level_set, [np.int32], 1, per_node),
+        "level_set": (nodes.category_set, [np.int32], 1, per_node),
         "value": (nodes.value, _REAL, 2, per_node),
         "gain": (nodes.gain, _REAL, 1, per_node),
         "cover": (nodes.cover, _REAL, 1, per_node),
         "root": (forest.root, [np.int32], 1, per_tree),
         "size": (forest.size, [np.int32], 1, per_tree),
         "output": (forest.output, [np.int32], 1, per_tree),
-        "level_sets": (forest.level_sets, [np.uint32], 2, np.shape(forest.level_sets)[:1]),
+        "level_sets": (forest.category_sets, [np.uint32], 2, np.shape(forest.category_sets)[:1]),
     }
     for name, (array, dtypes, ndim, length) in expected.items():
         fits = array.dtype in dtypes and array.ndim == ndim and array.shape[:1] == length
         require(fits, f"its array {name!r} has the wrong type or shape")
-    n_sets, words = forest.level_sets.shape
-    require(words <= _MOST_WORDS, f"a set has over {MAX_LEVELS:,} levels")
-    in_range = (nodes.level_set >= -1) & (nodes.level_set < n_sets * (words > 0))
-    require(in_range, "a set of levels is out of range")
+    n_sets, words = forest.category_sets.shape
+    require(words <= _MOST_WORDS, f"a set has over {MAX_CATEGORIES:,} categories")
+    in_range = (nodes.category_set >= -1) & (nodes.category_set < n_sets * (words > 0))
+    require(in_range, "a set of categories is out of range")
 
 
 def _validate_trees(forest: Forest, n_outputs: int, schema: Schema) -> None:
@@ -136,19 +136,19 @@ def _validate_trees(forest: Forest, n_outputs: int, schema: Schema) -> None:
     require(np.isfinite(nodes.value), "a leaf value is not finite")
     require(np.isfinite(nodes.cover), "a cover is not finite")
     require(nodes.missing_left.view(np.uint8) <= 1, "a direction is neither left nor right")
-    _validate_levels(forest, schema)
+    _validate_categories(forest, schema)
 
 
-def _validate_levels(forest: Forest, schema: Schema) -> None:
-    at = np.flatnonzero(forest.nodes.level_set >= 0)
-    require(forest.nodes.left[at] != 0, "a leaf has a set of levels")
-    sets = forest.nodes.level_set[at]
-    require(len(np.unique(sets)) == len(sets), "two splits share a set of levels")
-    if schema.levels is None or not len(at):
+def _validate_categories(forest: Forest, schema: Schema) -> None:
+    at = np.flatnonzero(forest.nodes.category_set >= 0)
+    require(forest.nodes.left[at] != 0, "a leaf has a set of categories")
+    sets = forest.nodes.category_set[at]
+    require(len(np.unique(sets)) == len(sets), "two splits share a set of categories")
+    if schema.categories is None or not len(at):
         return
-    words = forest.level_sets[sets]
+    words = forest.category_sets[sets]
     last = words.shape[1] - 1 - (words[:, ::-1] != 0).argmax(axis=1)
     top = words[np.arange(len(at)), last]
     needed = np.where(top > 0, 32 * last + np.frexp(top)[1], 0)
-    known = schema.n_levels[forest.nodes.feature[at]]
-    require((known < 0) | (needed <= known), "a split has a level that its column lacks")
+    known = schema.n_categories[forest.nodes.feature[at]]
+    require((known < 0) | (needed <= known), "a split has a category that its column lacks")

@@ -177,7 +177,7 @@ def _solve(product: Any, change: Float[Array, " k"], arguments: tuple[Objective,
 
 def _search(objective: Objective, margin: Array, guesses: Array, seed: Any, mixed: bool) -> Array:
     start = _best_guess(objective, margin, guesses)
-    if len(margin) == 1 and objective.coupled and _is_level(objective, moved_by(margin, start)):
+    if len(margin) == 1 and objective.coupled and _is_flat(objective, moved_by(margin, start)):
         return start  # which spares compiling the search
     blocks = _choose_blocks(objective, margin, start, mixed)
     constant = _descend(objective, margin, start, blocks)
@@ -198,7 +198,7 @@ def _search(objective: Objective, margin: Array, guesses: Array, seed: Any, mixe
     return best_parting()
 
 
-def _is_level(objective: Objective, scores: Array) -> bool:
+def _is_flat(objective: Objective, scores: Array) -> bool:
     g = evaluate_rows(objective, scores)[1]
     if is_traced(g):
         return False

@@ -18,7 +18,7 @@ APPROX_FINE_BINS = 16_384  # each tree's quantiles are drawn from this many fixe
 
 def propose_bins(kernels: Kernels, fine: Bins, h: Float[Array, " n"], max_bin: int) -> Bins:
     """Merge each numeric feature's bins into at most `max_bin` of about equal curvature."""
-    widest, rows = min(fine.widest, max(max_bin, 32 * fine.level_words)), fine.partition_spec()
+    widest, rows = min(fine.widest, max(max_bin, 32 * fine.category_words)), fine.partition_spec()
     merge = partial(_merged_bins, max_bin=max_bin, widest=widest)
     return kernels.on_shards(merge, (rows, ROWS), replace(rows, widest=widest))(fine, h)
 

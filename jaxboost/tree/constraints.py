@@ -51,7 +51,7 @@ def _read_monotone(given: Any, schema: Schema, n_outputs: int) -> np.ndarray:
                 f"{n_outputs} of them, one for each output, not {sign!r}."
             )
         signs[feature] = sign
-        if signs[feature].any() and schema.levels and schema.levels[feature] is not None:
+        if signs[feature].any() and schema.categories and schema.categories[feature] is not None:
             raise ValueError(
                 f"monotone_constraints: column {column!r} is categorical, so it has no order. "
                 "Encode it as numbers."

@@ -14,8 +14,8 @@ from jaxboost.runtime.wide import Wide
 class Nodes(NamedTuple):
     """The nodes of all trees, end to end.
 
-    A row goes right if its value is above the threshold. In a categorical split, the levels in the
-    node's set go one way, and missing values and all other levels go the other.
+    A row goes right if its value is above the threshold. In a categorical split, those in the
+    node's set of categories go one way, and missing values and all others go the other.
     """
 
     # The left child, counted from the tree's root and after its parent. The right child follows it.
@@ -23,7 +23,7 @@ class Nodes(NamedTuple):
     feature: Int32[AnyArray, " nodes"]
     threshold: Wide
     missing_left: Bool[AnyArray, " nodes"]
-    level_set: Int32[AnyArray, " nodes"]  # its row of `Forest.level_sets`, or -1
+    category_set: Int32[AnyArray, " nodes"]  # its row of `Forest.category_sets`, or -1
     value: Float[AnyArray, "nodes width"]  # the learning rate included; zero except in leaves
     gain: Float[AnyArray, " nodes"]
     cover: Float[AnyArray, " nodes"]  # the Hessian of its training rows, summed over outputs
@@ -36,43 +36,45 @@ class Forest(NamedTuple):
     root: Int32[AnyArray, " trees"]  # the position of each tree's first node, ascending
     size: Int32[AnyArray, " trees"]  # the number of nodes in use. Padding may follow them.
     output: Int32[AnyArray, " trees"]  # the first of the `width` outputs that the tree adds to
-    level_sets: UInt32[AnyArray, "sets words"]  # level `i` is bit `i % 32` of word `i // 32`
+    category_sets: UInt32[AnyArray, "sets words"]  # category `i` is bit `i % 32` of word `i // 32`
 
 
 def unstack(stacked: Forest) -> Forest:
     """Turn forests of one shape, stacked on a new first axis, into one that keeps their padding."""
     xp = np if isinstance(stacked.root, np.ndarray) else jnp
     order = xp.arange(len(stacked.root), dtype=np.int32)[:, None]
-    level_set = stacked.nodes.level_set
-    level_set = xp.where(level_set < 0, -1, level_set + order * stacked.level_sets.shape[1])
-    root = stacked.root + order * level_set.shape[1]
-    shifted = stacked._replace(nodes=stacked.nodes._replace(level_set=level_set), root=root)
+    category_set = stacked.nodes.category_set
+    category_set = xp.where(
+        category_set < 0, -1, category_set + order * stacked.category_sets.shape[1]
+    )
+    root = stacked.root + order * category_set.shape[1]
+    shifted = stacked._replace(nodes=stacked.nodes._replace(category_set=category_set), root=root)
     return jax.tree.map(lambda a: a.reshape(a.shape[0] * a.shape[1], *a.shape[2:]), shifted)
 
 
 def compact(forest: Forest, n_trees: int | None = None) -> Forest:
-    """The first trees as NumPy arrays, without padding or unused level sets."""
+    """The first trees as NumPy arrays, without padding or unused category sets."""
     forest = jax.tree.map(np.asarray, forest)
     size = forest.size[:n_trees].copy()
     root = np.cumsum(size, dtype=np.int32) - size
     used = np.repeat(forest.root[:n_trees] - root, size) + np.arange(size.sum())
     nodes = jax.tree.map(lambda a: a[used], forest.nodes)
-    categorical = nodes.level_set >= 0
-    level_sets = forest.level_sets[nodes.level_set[categorical]]
-    level_set = np.where(categorical, np.cumsum(categorical, dtype=np.int32) - 1, -1)
+    categorical = nodes.category_set >= 0
+    category_sets = forest.category_sets[nodes.category_set[categorical]]
+    category_set = np.where(categorical, np.cumsum(categorical, dtype=np.int32) - 1, -1)
     output = forest.output[:n_trees].copy()
-    return Forest(nodes._replace(level_set=level_set), root, size, output, level_sets)
+    return Forest(nodes._replace(category_set=category_set), root, size, output, category_sets)
 
 
 def concatenate(forests: list[Forest]) -> Forest:
     """Join forests of one leaf width, in order."""
     traced = any(isinstance(a, jax.Array) for a in jax.tree.leaves(forests))
     xp = jnp if traced else np
-    words = max(forest.level_sets.shape[1] for forest in forests)
+    words = max(forest.category_sets.shape[1] for forest in forests)
     shifted, n_nodes, n_sets = [], 0, 0
     for nodes, root, size, output, sets in forests:
-        level_set = xp.where(nodes.level_set < 0, -1, nodes.level_set + n_sets)
-        nodes = nodes._replace(level_set=level_set)
+        category_set = xp.where(nodes.category_set < 0, -1, nodes.category_set + n_sets)
+        nodes = nodes._replace(category_set=category_set)
         sets = xp.pad(sets, [(0, 0), (0, words - sets.shape[1])])
         shifted.append(Forest(nodes, root + n_nodes, size, output, sets))
         n_nodes, n_sets = n_nodes + len(nodes.left), n_sets + len(sets)
@@ -96,8 +98,10 @@ def parents(forest: Forest) -> Int[np.ndarray, " nodes"]:
     return parent
 
 
-def levels_in(level_set: UInt32[np.ndarray, " words"]) -> Int[np.ndarray, " levels"]:
-    return np.flatnonzero(np.unpackbits(level_set.astype("<u4").view(np.uint8), bitorder="little"))
+def categories_in(category_set: UInt32[np.ndarray, " words"]) -> Int[np.ndarray, " categories"]:
+    return np.flatnonzero(
+        np.unpackbits(category_set.astype("<u4").view(np.uint8), bitorder="little")
+    )
 
 
 def along_paths(forest: Forest, combine: np.ufunc, values: np.ndarray) -> np.ndarray:
@@ -115,5 +119,5 @@ def depths(forest: Forest) -> Int[np.ndarray, " nodes"]:
 
 def take_tree(forest: Forest, tree: int) -> Forest:
     """A compact forest of that one tree."""
-    nodes, root, size, output, level_sets = forest
-    return compact(Forest(nodes, root[tree:], size[tree:], output[tree:], level_sets), 1)
+    nodes, root, size, output, category_sets = forest
+    return compact(Forest(nodes, root[tree:], size[tree:], output[tree:], category_sets), 1)

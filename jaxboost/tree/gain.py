@@ -10,10 +10,10 @@ from jaxboost.runtime.arrays import clip, ratio, select, shared
 
 # A gain below this share of the parent's score cannot be told from rounding.
 ROUNDING = 1e-6
-# A level with less than this many average rows' curvature goes where missing values go.
-RARE_LEVEL = 5.0
-# Levels are ordered as if each had this many more rows at the node's mean.
-LEVEL_PRIOR = 20.0
+# A category with less than this many average rows' curvature goes where missing values go.
+RARE_CATEGORY = 5.0
+# Categories are ordered as if each had this many more rows at the node's mean.
+CATEGORY_PRIOR = 20.0
 JITTER_SIZE = 1024
 
 
@@ -60,8 +60,8 @@ def jitter_place(node: Any, feature: Any, cut: Any) -> Any:
 
 
 @shared
-def level_effect(g: Any, h: Any, node_g: Any, node_h: Any, average: Any) -> tuple[Any, Any]:
-    """A level's shrunk gradient about its node's mean, which orders it, and what that explains."""
+def category_effect(g: Any, h: Any, node_g: Any, node_h: Any, average: Any) -> tuple[Any, Any]:
+    """A category's shrunk gradient about its node's mean, which orders it, and what it explains."""
     excess = g - h * ratio(node_g, node_h)
-    effect = ratio(excess, h + LEVEL_PRIOR * average)
+    effect = ratio(excess, h + CATEGORY_PRIOR * average)
     return effect, effect * excess

@@ -119,7 +119,7 @@ def _grow(kernels: Kernels, task: _Task) -> tuple[TreeStructure, Int[Array, " n"
 def _root(kernels: Kernels, task: _Task, sizes: Sizes) -> _Growth:
     padded, k, real = sizes.nodes + sizes.width, len(task.g), task.g.dtype  # a window may overhang
     index = jnp.zeros(padded, jnp.int32)
-    splits = Splits.none(padded, task.bins.level_words, k, real)
+    splits = Splits.none(padded, task.bins.category_words, k, real)
     bounds = structure.widest_bounds(task.params, padded, k)
     direction = jnp.zeros((padded, k), jnp.int8)
     threshold = Wide(jnp.zeros((padded, 2), jnp.uint32))

@@ -23,7 +23,9 @@ class SplitParams(NamedTuple):
     cover_weight: Float[AnyArray, " k"]  # a child's Hessians, weighted so, must reach `min_cover`
     min_cover: Float[AnyArray, ""]
     min_rows: Float[AnyArray, ""]  # in a child. It is ignored unless rows are counted.
-    level_cost: Float[AnyArray, ""]  # the gain that a split gives up for each level beyond two
+    category_cost: Float[
+        AnyArray, ""
+    ]  # the gain that a split gives up for each category beyond two
     # Noise on the scores of a numeric feature's cuts, to choose among them; or empty. Features are
     # then compared on their chosen cuts' true scores.
     jitter: Float[AnyArray, " JITTER_SIZE"]
@@ -48,14 +50,14 @@ class Splits(NamedTuple):
     cut: Int[Array, " nodes"]  # the last bin that goes left
     after: Int[Array, " nodes"]  # the next bin that holds rows of the node, or `n_values`
     missing_left: Bool[Array, " nodes"]  # with no missing rows to learn from, the heavier side
-    levels: UInt32[Array, "nodes words"]  # the set that goes against missing values
+    categories: UInt32[Array, "nodes words"]  # the set that goes against missing values
     sums: Float[Array, "nodes 2 2 k"]  # for the left and right child, gradient and Hessian
 
     @classmethod
     def none(cls, n: int, words: int, k: int, dtype: Any) -> "Splits":
-        index, levels = jnp.zeros(n, jnp.int32), jnp.zeros((n, words), jnp.uint32)
+        index, categories = jnp.zeros(n, jnp.int32), jnp.zeros((n, words), jnp.uint32)
         sums = jnp.zeros((n, 2, 2, k), dtype)
-        return cls(jnp.zeros(n, dtype), index, index, index, jnp.zeros(n, bool), levels, sums)
+        return cls(jnp.zeros(n, dtype), index, index, index, jnp.zeros(n, bool), categories, sums)
 
 
 class Sizes(NamedTuple):

@@ -18,7 +18,7 @@ from jaxboost.tree.structure import sum_above, sum_below
 AUTO_LAMBDA, AUTO_KINKED_LAMBDA, AUTO_CHILD_WEIGHT = 2.0, 15.0, 0.01  # in typical rows' Hessians
 AUTO_L2_SLOPE = 40.0  # in typical rows' gradients
 AUTO_PATH_SMOOTH = 300.0  # in rows
-AUTO_RANDOM_STRENGTH, LEVEL_COST = 40.0, 0.5  # in the gain that a split shows by chance
+AUTO_RANDOM_STRENGTH, CATEGORY_COST = 40.0, 0.5  # in the gain that a split shows by chance
 FADING_ROWS = 50_000  # path smoothing and jitter fade beyond this size, where trees rarely overfit
 
 
@@ -67,7 +67,7 @@ def choose_split_params(
         cover_weight=ratio(1 / len(mean), mean) if automatic else jnp.ones_like(mean),
         min_cover=jnp.asarray(min_cover, real),
         min_rows=jnp.asarray(min_rows, real),
-        level_cost=LEVEL_COST * null_gain.mean(),
+        category_cost=CATEGORY_COST * null_gain.mean(),
         jitter=jitter,
         monotone=take_outputs(jnp.asarray(monotone), derivatives.output, len(mean), axis=1),
     )

@@ -60,9 +60,9 @@ class FixedSplits:
         size, output = forest.size[number, None], forest.output[number, None]
         own = jnp.where(place < size, forest.root[number] + place, len(forest.nodes.left))
         nodes = jax.tree.map(lambda a: a.at[own].get(mode="fill", fill_value=0), forest.nodes)
-        categorical = (nodes.left > 0) & (nodes.level_set >= 0)
-        sets = forest.level_sets[nodes.level_set if len(forest.level_sets) else slice(0)]
-        nodes = nodes._replace(level_set=jnp.where(categorical, place, -1).astype(jnp.int32))
+        categorical = (nodes.left > 0) & (nodes.category_set >= 0)
+        sets = forest.category_sets[nodes.category_set if len(forest.category_sets) else slice(0)]
+        nodes = nodes._replace(category_set=jnp.where(categorical, place, -1).astype(jnp.int32))
         tree = Forest(nodes, jnp.zeros(1, jnp.int32), size, output, sets)
         width = nodes.value.shape[1]
         direction = jnp.zeros((self.max_nodes, width), jnp.int8)
@@ -124,12 +124,12 @@ def to_forest(tree: TreeStructure, layout: Layout, output: Int[Array, ""]) -> Fo
         feature=splits.feature * inner,
         threshold=wide.Wide(tree.threshold.words * (inner & ~categorical)[:, None]),
         missing_left=splits.missing_left & inner,
-        level_set=jnp.where(categorical, jnp.arange(len(inner), dtype=jnp.int32), -1),
+        category_set=jnp.where(categorical, jnp.arange(len(inner), dtype=jnp.int32), -1),
         value=jnp.zeros_like(tree.bounds[:, 0]),
         gain=jnp.where(inner, splits.gain, 0),
         cover=jnp.where(inner, splits.sums[:, :, 1].sum(axis=(1, 2)), 0),
     )
-    return Forest(nodes, jnp.zeros(1, jnp.int32), tree.size[None], output[None], splits.levels)
+    return Forest(nodes, jnp.zeros(1, jnp.int32), tree.size[None], output[None], splits.categories)
 
 
 def child_places(left: Int[Array, " w"], n_nodes: int) -> Int[Array, "w 2"]:

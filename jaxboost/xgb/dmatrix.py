@@ -20,7 +20,7 @@ _BLOCK_CELLS = 1 << 21
 
 
 class Rows(Data):
-    """A `Data` whose features are in a model's columns and levels already."""
+    """A `Data` whose features are in a model's columns and categories already."""
 
     def __init__(self, X: Any, schema: Schema) -> None:
         super().__init__(X)
@@ -71,54 +71,60 @@ def _in_blocks(work: Callable[[int, int], Any], X: np.ndarray) -> list[Any]:
 
 
 def mark_categories(X: Any, schema: Schema, types: Any) -> Schema:
-    """Columns of type "c" hold the codes 0, 1, 2 and so on, unless they have levels already."""
+    """Columns of type "c" hold the codes 0, 1, 2 and so on, unless they have categories already."""
     if len(types) != schema.n_features:
         raise ValueError(f"feature_types has {len(types)} entries for {schema.n_features} columns.")
-    levels = list(schema.levels or [None] * len(types))
-    for j in (j for j, kind in enumerate(types) if kind == "c" and levels[j] is None):
+    categories = list(schema.categories or [None] * len(types))
+    for j in (j for j, kind in enumerate(types) if kind == "c" and categories[j] is None):
         codes = X[:, [j]].data if sparse.issparse(X) else X[:, j]
         codes = codes[~np.isnan(codes)]
         if ((codes < 0) | (codes != np.floor(codes)) | (codes >= 65_535)).any():
             raise ValueError(f"Column {j} has type 'c', so it must hold codes from 0 to 65,534.")
-        levels[j] = tuple(range(int(codes.max(initial=0)) + 1))
-    return replace(schema, levels=tuple(levels)) if "c" in types else schema
+        categories[j] = tuple(range(int(codes.max(initial=0)) + 1))
+    return replace(schema, categories=tuple(categories)) if "c" in types else schema
 
 
 def align(X: Any, own: Schema, model: Schema) -> Any:
-    """By position. An array's numbers are codes, and a table's levels are matched by value."""
+    """By position. An array's numbers are codes, and a table's categories are matched by value."""
     if sparse.issparse(X) and X.shape[1] < model.n_features:  # a file need not name every column
         X = sparse.csr_array((X.data, X.indices, X.indptr), (X.shape[0], model.n_features))
     if X.shape[1] != model.n_features:
         raise ValueError(
             f"The data has {X.shape[1]} columns, but the model was trained on {model.n_features}."
         )
-    known_levels, original = model.levels or [None] * model.n_features, X
-    for j, (levels, known) in enumerate(zip(own.levels or (), known_levels, strict=False)):
-        if levels == known or sparse.issparse(X) or _are_codes(levels, known, own.names):
+    known_categories, original = model.categories or [None] * model.n_features, X
+    for j, (categories, known) in enumerate(
+        zip(own.categories or (), known_categories, strict=False)
+    ):
+        if categories == known or sparse.issparse(X) or _are_codes(categories, known, own.names):
             continue
         if np.isnan(X[:, j]).all():
             continue
         if known is None:
             raise ValueError(f"Column {j} is categorical, but held numbers in training.")
-        if levels is None or (known and isinstance(levels[0], str) != isinstance(known[0], str)):
+        if categories is None or (
+            known and isinstance(categories[0], str) != isinstance(known[0], str)
+        ):
             raise ValueError(
-                f"Column {j} was categorical in training, with levels such as {list(known[:3])}. "
+                f"Column {j} had categories in training, such as {list(known[:3])}. "
                 "Give it the same type, as with astype('category')."
             )
-        code = {level: i for i, level in enumerate(known)}
-        lookup = np.array([*(code.get(level, np.nan) for level in levels), np.nan], np.float32)
+        code = {category: i for i, category in enumerate(known)}
+        lookup = np.array(
+            [*(code.get(category, np.nan) for category in categories), np.nan], np.float32
+        )
         X = X.copy() if X is original else X
         X[:, j] = lookup[np.nan_to_num(X[:, j], nan=-1).astype(int)]
     return X
 
 
-def _are_codes(levels: Any, known: Any, names: Any) -> bool:
-    """Whether a column with these levels holds positions among the `known` ones already."""
+def _are_codes(categories: Any, known: Any, names: Any) -> bool:
+    """Whether a column with these categories holds positions among the `known` ones already."""
     # A file does not list the codes of an array, and a number cannot match text by value.
     by_position = names is None or not known or isinstance(known[0], str)
-    if levels is None:
+    if categories is None:
         return by_position or known == tuple(range(len(known)))
-    return by_position and levels == tuple(range(len(levels)))
+    return by_position and categories == tuple(range(len(categories)))
 
 
 def read_file(uri: str | os.PathLike[str]) -> tuple[Any, Any, Any]:

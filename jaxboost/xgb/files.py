@@ -25,8 +25,8 @@ _COLUMNS = "Feature", "Split", "Yes", "No", "Missing", "Gain", "Cover", "Categor
 
 def document(model: Model, block: Any = None, attributes: Any = None) -> dict[str, Any]:
     schema = model.spec.schema
-    if schema.names is None:  # an array's levels are its codes
-        model = replace(model, spec=replace(model.spec, schema=replace(schema, levels=None)))
+    if schema.names is None:  # an array's categories are its codes
+        model = replace(model, spec=replace(model.spec, schema=replace(schema, categories=None)))
     return to_json(model, block or read_objective({}).to_json(), attributes)
 
 
@@ -63,7 +63,7 @@ def decode(content: bytes | bytearray) -> tuple[Model, dict[str, Any], dict[str,
 
 
 def _trees(model: Model) -> list[list[dict[str, Any]]]:
-    """The nodes of each tree. `Yes` is the child of lower values, or of the listed levels."""
+    """The nodes of each tree. `Yes` is the child of lower values, or of the listed categories."""
     if model.forest.nodes.value.shape[1] > 1:
         raise ValueError("XGBoost's dumps have no vector leaves. Use booster.model.trees_table().")
     names, block = model.feature_names, document(model)["learner"]["gradient_booster"]["model"]

@@ -101,7 +101,7 @@ class CpuKernels(Kernels):
         scratch, _, found = run(split.search_features, busy, reads, (work.work,), writes)
 
         real = window.bounds.dtype
-        splits = jax.eval_shape(partial(Splits.none, width, bins.level_words, k, real))
+        splits = jax.eval_shape(partial(Splits.none, width, bins.category_words, k, real))
         reads = work.packed.unit, window, params, found, _few_rows(bins)
         scratch, splits = run(split.pick_best, 1, reads, (scratch,), (splits,))
         return work._replace(work=scratch), splits

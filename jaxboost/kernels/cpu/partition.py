@@ -88,8 +88,11 @@ def prefetch_entries(cells: Any, rows: Any, i: int) -> None:
 
 
 @inline
-def has_level(levels: Any, level: int) -> bool:
-    return 0 <= level < 32 * len(levels) and (levels[U(level >> 5)] >> (level & 31)) & 1 != 0
+def has_category(categories: Any, category: int) -> bool:
+    return (
+        0 <= category < 32 * len(categories)
+        and (categories[U(category >> 5)] >> (category & 31)) & 1 != 0
+    )
 
 
 @inline
@@ -98,15 +101,15 @@ def _test(layout: Layout, splits: Splits, i: int) -> tuple:
     feature, missing_left = splits.feature[U(i)], splits.missing_left[U(i)]
     first = splits.cut[U(i)] + 1
     count = layout.n_values[U(feature)] + 1 - missing_left - first
-    return layout.categorical[U(feature)], splits.levels[U(i)], missing_left, first, count
+    return layout.categorical[U(feature)], splits.categories[U(i)], missing_left, first, count
 
 
 @inline
 def _passes(test: tuple, b: int) -> Any:
-    """Whether a bin goes right. A set of levels has a bit for every bin."""
-    categorical, levels, missing_left, first, count = test
+    """Whether a bin goes right. A set of categories has a bit for every bin."""
+    categorical, categories, missing_left, first, count = test
     if categorical:
-        return (levels[U(b >> 5)] >> (b & 31)) & 1 == missing_left
+        return (categories[U(b >> 5)] >> (b & 31)) & 1 == missing_left
     return np.uint32(b - first) < np.uint32(count)
 
 
@@ -328,7 +331,7 @@ def _descend(
             for j in range(len(right)):
                 leaf[rows[U(at + j)]] = child + right[U(j)]
     else:
-        for at in range(0, len(rows), 64):  # a level at a time, so that the rows' loads overlap
+        for at in range(0, len(rows), 64):  # one depth at a time, so that the rows' loads overlap
             block, moving = rows[at : at + 64], True
             for row in block:
                 leaf[row] = node

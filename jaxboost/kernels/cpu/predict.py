@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxboost.data.bins import Matrix, count_rows
-from jaxboost.kernels.cpu.partition import first_at_least, has_level
+from jaxboost.kernels.cpu.partition import first_at_least, has_category
 from jaxboost.runtime.arrays import read_only
 from jaxboost.runtime.intrinsics import clear
 from jaxboost.runtime.numba_jit import U, entry, inline
@@ -63,17 +63,20 @@ def goes_right(forest: Forest, matrix: Matrix, node: Any, row: int, plain: bool)
         x = np.float64(matrix.values[U(row), U(nodes.feature[node])])
     else:
         x = _sparse_value(matrix, row, nodes.feature[node])
-    if plain or nodes.level_set[node] < 0:
+    if plain or nodes.category_set[node] < 0:
         return _above(x, nodes.threshold[node], nodes.missing_left[node])
-    level = np.int64(x) if 0 <= x < 2**31 else -1
-    return has_level(forest.level_sets[U(nodes.level_set[node])], level) == nodes.missing_left[node]
+    category = np.int64(x) if 0 <= x < 2**31 else -1
+    return (
+        has_category(forest.category_sets[U(nodes.category_set[node])], category)
+        == nodes.missing_left[node]
+    )
 
 
 @inline
 def _step(
     forest: Forest, root: int, matrix: Matrix, first: int, at: Any, waiting: Any, plain: bool
 ) -> int:
-    """Move the waiting rows down one level. Those still above a leaf stay, and are counted."""
+    """Move the waiting rows down one node. Those still above a leaf stay, and are counted."""
     left, count = forest.nodes.left, 0
     for j in range(len(waiting)):
         i = np.uint32(waiting[U(j)])
@@ -91,7 +94,7 @@ def descend(forest: Forest, tree: int, matrix: Matrix, first: int, at: Any, wait
     for i in range(len(at)):
         waiting[U(count)] = i
         count += forest.nodes.left[U(root + at[U(i)])] != 0
-    plain = len(matrix.row_start) == 0 and forest.level_sets.size == 0
+    plain = len(matrix.row_start) == 0 and forest.category_sets.size == 0
     while count and plain:  # as a constant, this drops the other cases from the loop
         count = _step(forest, root, matrix, first, at, waiting[:count], True)
     while count:
@@ -108,8 +111,8 @@ def add_leaves(forest: Forest, tree: int, at: Any, totals: Any) -> None:
 
 
 @inline
-def _first_levels(forest: Forest, tree: int, X: Any, at: Any, complete: bool) -> bool:
-    """Go through the levels that a tree of this size must have, and say if any row is not done.
+def _walk_top(forest: Forest, tree: int, X: Any, at: Any, complete: bool) -> bool:
+    """Descend to the depth that a tree of this size must have, and say if any row is not done.
 
     It is the plain test with less to load, and most trees end here. `complete` promises no NaN.
     """
@@ -146,7 +149,7 @@ def walk(
     forest: Forest, matrix: Matrix, n_trees: int, begin: int, end: int, scores: Any, leaves: Any
 ) -> None:
     """Write `scores` `(outputs, rows)` and `leaves` `(trees, rows)`. Either may be empty."""
-    plain = len(matrix.row_start) == 0 and forest.level_sets.size == 0
+    plain = len(matrix.row_start) == 0 and forest.category_sets.size == 0
     block, waiting = np.empty(_BLOCK, np.int32), np.empty(_BLOCK, np.int32)
     totals = np.empty((_BLOCK, len(scores)))
     for first in range(begin, end, _BLOCK):
@@ -157,9 +160,9 @@ def walk(
         for tree in range(n_trees):
             clear(at)
             if complete:  # as a constant, this drops the test for NaN from the loop
-                unfinished = _first_levels(forest, tree, X, at, True)
+                unfinished = _walk_top(forest, tree, X, at, True)
             else:
-                unfinished = not plain or _first_levels(forest, tree, X, at, False)
+                unfinished = not plain or _walk_top(forest, tree, X, at, False)
             if unfinished:
                 descend(forest, tree, matrix, first, at, waiting)
             for i in range(len(at) if len(leaves) else 0):

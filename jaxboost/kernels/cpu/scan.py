@@ -10,7 +10,7 @@ from jaxboost.runtime.intrinsics import clear, opaque
 from jaxboost.runtime.numba_jit import U, inline, kernel
 from jaxboost.runtime.sorting import sort_by
 from jaxboost.runtime.wide import sortable
-from jaxboost.tree.gain import RARE_LEVEL, criterion, jitter_place, level_effect, split_score
+from jaxboost.tree.gain import RARE_CATEGORY, category_effect, criterion, jitter_place, split_score
 from jaxboost.tree.protocol import SplitParams
 
 # Places in `BestSplit.split`.
@@ -24,7 +24,7 @@ class Scratch(NamedTuple):
 
     cells: Int64[np.ndarray, " bins*lanes"]  # for listed nodes
     occupied: Int64[np.ndarray, " words"]  # a bit for each of those bins
-    bins: Int32[np.ndarray, "3 widest"]  # every bin, the listed bins, and the levels in order
+    bins: Int32[np.ndarray, "3 widest"]  # every bin, the listed bins, and the categories in order
     prefix: Int64[np.ndarray, "lanes widest"]  # running sums
     scores: Float64[np.ndarray, " widest"]
     jittered: Float64[np.ndarray, " widest"]  # with the jitter, and -inf for cuts that are out
@@ -44,7 +44,7 @@ class BestSplit(NamedTuple):
     score: Float64[np.ndarray, " 1"]  # to beat
     split: Int32[np.ndarray, " 4"]
     left: Int64[np.ndarray, " lanes"]  # the left child's sums
-    levels: UInt32[np.ndarray, " words"]
+    categories: UInt32[np.ndarray, " words"]
 
 
 @inline
@@ -80,8 +80,8 @@ def scan_feature(
         missing[lane] = cells[U(n_values * n_lanes + lane)] if has_missing_bin else 0
     bins = bins[: len(bins) - has_missing_bin]
     if categorical:
-        bins = scratch.bins[2, : _order_levels(cells, bins, node, params, scratch)]
-        handicap = params.level_cost * max(0, len(bins) - 2)
+        bins = scratch.bins[2, : _order_categories(cells, bins, node, params, scratch)]
+        handicap = params.category_cost * max(0, len(bins) - 2)
     for lane in range(0, n_lanes, 2):
         even, odd = scratch.prefix[lane], scratch.prefix[lane + 1]
         if n_lanes == 2 and not categorical and len(bins) == n_values:  # as constants, for speed
@@ -112,10 +112,10 @@ def scan_feature(
         side = missing_left if any_missing else left_cover > right_cover
         best.split[FEATURE], best.split[CUT], best.split[MISSING_LEFT] = feature, bins[winner], side
         best.split[AFTER] = bins[after] if after < len(bins) else n_values
-        clear(best.levels)
+        clear(best.categories)
         if categorical:
-            for level in bins[winner + 1 :] if side else bins[: winner + 1]:
-                best.levels[level >> 5] |= 1 << (level & 31)
+            for category in bins[winner + 1 :] if side else bins[: winner + 1]:
+                best.categories[category >> 5] |= 1 << (category & 31)
 
 
 @inline
@@ -233,16 +233,20 @@ def _is_allowed(
 
 
 @inline
-def _effect(cells: Any, level: int, k: int, node: Node, params: SplitParams) -> tuple[float, float]:
-    own, c, cell = U(k), U(len(params.l2) + k), U(level * len(node.total))
+def _effect(
+    cells: Any, category: int, k: int, node: Node, params: SplitParams
+) -> tuple[float, float]:
+    own, c, cell = U(k), U(len(params.l2) + k), U(category * len(node.total))
     g, h = cells[cell + own] * node.unit[own], cells[cell + c] * node.unit[c]
     node_g, node_h = node.total[own] * node.unit[own], node.total[c] * node.unit[c]
-    return level_effect(g, h, node_g, node_h, np.float64(params.mean_hessian[own]))
+    return category_effect(g, h, node_g, node_h, np.float64(params.mean_hessian[own]))
 
 
 @kernel
-def _order_levels(cells: Any, bins: Any, node: Node, params: SplitParams, scratch: Scratch) -> int:
-    """Pool rare levels with missing values. List the rest, by the output they best explain."""
+def _order_categories(
+    cells: Any, bins: Any, node: Node, params: SplitParams, scratch: Scratch
+) -> int:
+    """Pool rare categories with missing values. List the rest, by the output they best explain."""
     n_lanes, n_outputs, m = len(node.total), len(params.l2), 0
     rows = scratch.scores[: len(bins)]
     clear(rows)
@@ -251,7 +255,7 @@ def _order_levels(cells: Any, bins: Any, node: Node, params: SplitParams, scratc
         average = np.float64(params.mean_hessian[k])
         for j in range(len(bins)):
             rows[U(j)] += ratio(curvature[U(bins[U(j)] * n_lanes)] * unit, average)
-    listed, least = scratch.bins[2], RARE_LEVEL * n_outputs
+    listed, least = scratch.bins[2], RARE_CATEGORY * n_outputs
     for j in range(len(bins)):
         listed[U(m)] = bins[U(j)]
         m += rows[U(j)] >= least
@@ -260,14 +264,14 @@ def _order_levels(cells: Any, bins: Any, node: Node, params: SplitParams, scratc
         for j in range(len(bins)):
             pooled += cells[U(bins[U(j)] * n_lanes + lane)] & opaque((rows[U(j)] >= least) - 1)
         scratch.missing[lane] += pooled
-    levels, chosen, most = listed[:m], 0, 0.0
+    categories, chosen, most = listed[:m], 0, 0.0
     for k in range(n_outputs if n_outputs > 1 else 0):
         explained = 0.0
-        for level in levels:
-            explained += _effect(cells, level, k, node, params)[1]
+        for category in categories:
+            explained += _effect(cells, category, k, node, params)[1]
         if explained > most:
             chosen, most = k, explained
     for j in range(m):
-        scratch.scores[U(j)] = _effect(cells, levels[U(j)], chosen, node, params)[0]
-    sort_by(levels, scratch.scores, scratch.prefix[0], scratch.prefix[1])
+        scratch.scores[U(j)] = _effect(cells, categories[U(j)], chosen, node, params)[0]
+    sort_by(categories, scratch.scores, scratch.prefix[0], scratch.prefix[1])
     return m

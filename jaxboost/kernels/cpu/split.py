@@ -36,7 +36,7 @@ def describe_search(bins: Bins, n_lanes: int, width: int, threads: int) -> tuple
         score=empty((runs, width + spacing, 1), "float64"),
         split=empty((runs, width + spacing, 4), np.int32),
         left=empty((runs, width + spacing, n_lanes), "int64"),
-        levels=empty((runs, width + spacing, bins.level_words), np.uint32),
+        categories=empty((runs, width + spacing, bins.category_words), np.uint32),
     )
 
 
@@ -100,7 +100,7 @@ def search_features(
         index, listed, deducts = window.first + i, source[i] == LISTED, source[i ^ 1] == DEDUCTED
         node = Node(index, work.sums[index, 0], packed.unit, window.bounds[i])
         best = BestSplit(
-            found.score[run, i], found.split[run, i], found.left[run, i], found.levels[run, i]
+            found.score[run, i], found.split[run, i], found.left[run, i], found.categories[run, i]
         )
         own = _own_score(node, params)
         best.score[0], best.split[FEATURE] = own + ROUNDING * abs(own), -1
@@ -202,8 +202,8 @@ def pick_best(
         splits.feature[i], splits.gain[i] = exists * split[FEATURE], 0
         splits.cut[i], splits.after[i] = exists * split[CUT], exists * split[AFTER]
         splits.missing_left[i] = exists * split[MISSING_LEFT]
-        for word in range(splits.levels.shape[1]):
-            splits.levels[i, word] = exists * found.levels[chosen, i, word]
+        for word in range(splits.categories.shape[1]):
+            splits.categories[i, word] = exists * found.categories[chosen, i, word]
         sums = flat(splits.sums[i])
         clear(sums)
         if not exists:

@@ -37,7 +37,7 @@ class Plan(NamedTuple):
     first_lane: Int[np.ndarray, " columns+1"]
     base: Int32[np.ndarray, " numeric_lanes"]
     missing: UInt8[np.ndarray, " numeric_lanes"]  # the byte of a missing value
-    answers: UInt8[np.ndarray, "other_lanes levels+1"]  # the last is for any other value
+    answers: UInt8[np.ndarray, "other_lanes categories+1"]  # the last is for any other value
     first_test: Int[np.ndarray, " trees+1"]  # positions in `tests`
     tests: UInt32[np.ndarray, "tests 4"]  # the lane, then the mask, limit and place in every byte
     exits: UInt32[np.ndarray, " tests+trees"]  # the node, from its root, in each place of each tree
@@ -46,13 +46,13 @@ class Plan(NamedTuple):
 def plan_sweep(forest: Forest) -> Plan:
     nodes = forest.nodes
     node, first_test, place, exits = _tops(forest)
-    numeric = nodes.level_set[node] < 0
+    numeric = nodes.category_set[node] < 0
     a, b = node[numeric], node[~numeric]
     feature, first_edge, edges, rank = _rank(nodes.feature[a], nodes.threshold[a])
     column, to_right = np.searchsorted(feature, nodes.feature[a]), ~nodes.missing_left[a]
     lanes, lane = np.unique(column << 32 | rank // 255 << 1 | to_right, return_inverse=True)
     lane_feature, answers, bit = _tabulate(
-        nodes.feature[b], forest.level_sets[nodes.level_set[b]], nodes.missing_left[b]
+        nodes.feature[b], forest.category_sets[nodes.category_set[b]], nodes.missing_left[b]
     )
     categorical, first_answer = np.unique(lane_feature, return_index=True)
 
@@ -111,10 +111,10 @@ def _rank(
 def _tabulate(
     feature: Int[np.ndarray, " tests"], sets: np.ndarray, missing_left: Bool[np.ndarray, " tests"]
 ) -> tuple[
-    Int[np.ndarray, " lanes"], UInt8[np.ndarray, "lanes levels+1"], Int[np.ndarray, " tests"]
+    Int[np.ndarray, " lanes"], UInt8[np.ndarray, "lanes categories+1"], Int[np.ndarray, " tests"]
 ]:
     """Each categorical lane's feature and answers, and each test's bit among all of theirs."""
-    # Row by row: the feature, then a bit for each level and one more, set if it goes right.
+    # Row by row: the feature, then a bit for each category and one more, set if it goes right.
     right = np.pad(sets, [(0, 0), (0, 1)]) ^ np.where(missing_left, 0, 2**32 - 1)[:, None]
     splits = np.ascontiguousarray(np.column_stack([feature, right]), "<u4")
     as_bytes = splits.view(f"V{4 * splits.shape[1]}")[:, 0]

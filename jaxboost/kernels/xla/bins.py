@@ -63,11 +63,11 @@ def find_entry(
     return at, (at < end) & (entries[at] < high)
 
 
-def has_level(
-    sets: UInt32[Array, "sets words"], index: Int[Array, " n"], level: Int[Array, " n"]
+def has_category(
+    sets: UInt32[Array, "sets words"], index: Int[Array, " n"], category: Int[Array, " n"]
 ) -> Bool[Array, " n"]:
-    bit = sets[index, level >> 5] >> (level & 31).astype(jnp.uint32) & 1
-    return (level >= 0) & (level < 32 * sets.shape[1]) & (bit == 1)
+    bit = sets[index, category >> 5] >> (category & 31).astype(jnp.uint32) & 1
+    return (category >= 0) & (category < 32 * sets.shape[1]) & (bit == 1)
 
 
 def sum_by_feature(bins: Bins, cells: Array) -> Array:
@@ -92,9 +92,9 @@ def sends_right(
     """Whether the split at `index` sends the bin `b` of its feature to the right."""
     layout, feature, missing_left = bins.layout, splits.feature[index], splits.missing_left[index]
     right = jnp.where(b == layout.n_values[feature], ~missing_left, b > splits.cut[index])
-    if not bins.level_words:
+    if not bins.category_words:
         return right
-    against = has_level(splits.levels, index, b)
+    against = has_category(splits.categories, index, b)
     return jnp.where(layout.categorical[feature], against == missing_left, right)
 
 

@@ -12,7 +12,7 @@ from jaxboost.kernels.xla.bins import (
     BLOCK_CELLS,
     descend,
     find_entry,
-    has_level,
+    has_category,
     map_blocks,
     take_block,
 )
@@ -89,11 +89,13 @@ def _walk(forest: Forest, matrix: Matrix, root: Int[Array, " trees"]) -> Int[Arr
         x, missing_left = read(nodes.feature[root + node]), nodes.missing_left[root + node]
         above = wide.less(wide.to_key(nodes.threshold[root + node]), wide.to_key(x))
         right = jnp.where(wide.is_nan(x), ~missing_left, above)
-        if not forest.level_sets.size:
+        if not forest.category_sets.size:
             return right
-        level_set = nodes.level_set[root + node]
-        against = has_level(forest.level_sets, level_set, wide.truncate(x).astype(jnp.int32))
-        return jnp.where(level_set < 0, right, against == missing_left)
+        category_set = nodes.category_set[root + node]
+        against = has_category(
+            forest.category_sets, category_set, wide.truncate(x).astype(jnp.int32)
+        )
+        return jnp.where(category_set < 0, right, against == missing_left)
 
     at_roots = jnp.zeros((count_rows(matrix), len(root)), jnp.int32)
     return descend(at_roots, lambda node: nodes.left[root + node], goes_right)

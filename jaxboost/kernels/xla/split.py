@@ -12,11 +12,11 @@ from jaxboost.kernels.xla.bins import BLOCK_CELLS, map_blocks, sum_by_feature, t
 from jaxboost.kernels.xla.fixed_point import Int64
 from jaxboost.runtime.arrays import owners, ratio
 from jaxboost.tree.gain import (
-    RARE_LEVEL,
+    RARE_CATEGORY,
     ROUNDING,
+    category_effect,
     jitter_place,
     leaf_score,
-    level_effect,
     split_score,
 )
 from jaxboost.tree.protocol import SplitParams, Splits, Window
@@ -57,8 +57,8 @@ def _search(
     usable = (local < layout.n_values[feature]) & histogram.nonzero().any(axis=2)
     total = histogram[:, : bins.widest].only(feature[: bins.widest, None] == 0)
     total = total.reduce(lambda limbs: limbs.sum(1, jnp.uint32), min(bins.widest, n_bins))
-    if bins.level_words:
-        usable, order = _order_levels(bins, value(histogram), value(total), usable, params)
+    if bins.category_words:
+        usable, order = _order_categories(bins, value(histogram), value(total), usable, params)
         histogram, usable = histogram[slot[:, None], order], usable[slot[:, None], order]
         local = local[order]
     local, cells = jnp.broadcast_to(local, usable.shape), histogram.only(usable[..., None])
@@ -79,9 +79,9 @@ def _search(
         ordered = (prefix[:, place] + missing[:, f] - total[:, None]).nonzero().any(axis=2)
         direction = params.monotone[f] * ordered[..., None]
     score = split_score(_pair(left, k), _pair(right, k), terms, direction).sum(-1)
-    if bins.level_words:
-        n_levels = sum_by_feature(bins, usable.astype(jnp.int32)) * layout.categorical
-        score -= params.level_cost * jnp.maximum(n_levels - 2, 0)[:, f]
+    if bins.category_words:
+        n_categories = sum_by_feature(bins, usable.astype(jnp.int32)) * layout.categorical
+        score -= params.category_cost * jnp.maximum(n_categories - 2, 0)[:, f]
     own = leaf_score(*_pair(value(total[:, None]), k), *terms).sum(-1)
 
     covers = [(_pair(side, k)[1] * params.cover_weight).sum(-1) for side in (left, right)]
@@ -104,7 +104,7 @@ def _search(
     after = local[slot, jnp.argmax(own_bins & beyond, axis=1)]
     against = own_bins & (beyond == side[:, None]) & layout.categorical[f, None]
     bit = jnp.where(against, jnp.uint32(1) << (local & 31).astype(jnp.uint32), 0)
-    levels = jnp.zeros((width, bins.level_words), jnp.uint32)
+    categories = jnp.zeros((width, bins.category_words), jnp.uint32)
     sums = jnp.stack([left[slot, best, : 2 * k], right[slot, best, : 2 * k]], axis=1)
     splits = Splits(
         gain=(score - own)[slot, best],
@@ -112,9 +112,9 @@ def _search(
         cut=local[slot, place],
         after=jnp.where((own_bins & beyond).any(axis=1), after, layout.n_values[f]),
         missing_left=side,
-        levels=levels.at[slot[:, None], local >> 5].add(bit, mode="drop")
-        if levels.size
-        else levels,
+        categories=categories.at[slot[:, None], local >> 5].add(bit, mode="drop")
+        if categories.size
+        else categories,
         sums=sums.reshape(width, 2, 2, k),
     )
     return Splits(*(jnp.where(found, part.T, jnp.zeros_like(part.T)).T for part in splits))
@@ -130,18 +130,18 @@ def _pair(lanes: Float[Array, "... lanes"], k: int) -> tuple[Array, Array]:
     return lanes[..., :k], lanes[..., k : 2 * k]
 
 
-def _order_levels(
+def _order_categories(
     bins: Bins,
     cells: Float[Array, "w bins lanes"],
     total: Float[Array, "w lanes"],
     usable: Bool[Array, "w bins"],
     params: SplitParams,
 ) -> tuple[Bool[Array, "w bins"], Int[Array, "w bins"]]:
-    """Drop the rare levels. Sort the rest by the output that they explain best."""
+    """Drop the rare categories. Sort the rest by the output that they explain best."""
     feature, k = owners(bins.layout.start, bins.n_bins), len(params.l2)
     categorical, (g, h) = bins.layout.categorical[feature], _pair(cells, k)
-    usable &= ~categorical | (ratio(h, params.mean_hessian).mean(-1) >= RARE_LEVEL)
-    effect, explained = level_effect(g, h, *_pair(total[:, None], k), params.mean_hessian)
+    usable &= ~categorical | (ratio(h, params.mean_hessian).mean(-1) >= RARE_CATEGORY)
+    effect, explained = category_effect(g, h, *_pair(total[:, None], k), params.mean_hessian)
     chosen = _best_output(bins, feature, explained * usable[..., None])
     key = jnp.take_along_axis(effect, chosen[:, feature, None], axis=-1)[..., 0]
     key = jnp.where(categorical, jnp.where(usable, key, jnp.inf), 0)
