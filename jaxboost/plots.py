@@ -113,11 +113,7 @@ def _lay_out(
 def _describe_split(node: dict[str, Any], kind: str | None) -> str:
     name, categories, threshold = _short(node["feature"]), node["levels"], node["threshold"]
     if categories is not None:
-        more = (
-            f" +{len(categories) - _CATEGORIES_SHOWN}"
-            if len(categories) > _CATEGORIES_SHOWN
-            else ""
-        )
+        more = f" +{hidden}" if (hidden := len(categories) - _CATEGORIES_SHOWN) > 0 else ""
         return f"{name} in\n{_short(', '.join(categories[:_CATEGORIES_SHOWN]))}{more}"
     if threshold == np.inf:
         return f"{name}\nis present"

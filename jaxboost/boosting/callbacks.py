@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from jaxboost.boosting.training import Setup
 from jaxboost.model.model import Model
+from jaxboost.runtime.arrays import AnyArray
 
 _BAR_DELAY_SECONDS = 2.0
 
@@ -57,7 +58,7 @@ class Reporter:
         if self.period:
             self._print()
 
-    def report(self, values: np.ndarray) -> bool:
+    def report(self, values: AnyArray) -> bool:
         """Returns whether a callback asked to stop."""
         callbacks, first = self.setup.params.callbacks, self.n_rounds
         for row in values if callbacks or self.period else ():
@@ -83,7 +84,7 @@ class Reporter:
             print(f"[{progress.iteration}]\t{_describe(progress.values)}", flush=True)
         self.unprinted = None
 
-    def _named(self, values: np.ndarray) -> dict[str, dict[str, float]]:
+    def _named(self, values: AnyArray) -> dict[str, dict[str, float]]:
         sets = zip(self.setup.sets, values.tolist(), strict=True)
         return {name: dict(zip(self.setup.labels, row, strict=True)) for name, row in sets}
 

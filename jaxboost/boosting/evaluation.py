@@ -21,9 +21,19 @@ from jaxboost.objective import signatures
 from jaxboost.objective.bind import bind
 from jaxboost.objective.centring import Shift, choose_shift
 from jaxboost.objective.objective import Objective
-from jaxboost.objective.signatures import shapes
+from jaxboost.objective.signatures import named_arguments, shapes
 from jaxboost.runtime.arrays import AnyArray, as_real, numpy_for, pad_rows, real_dtype
 from jaxboost.runtime.jaxprs import Traced
+
+
+class Scoring(NamedTuple):
+    """What turns any set of rows into an objective."""
+
+    loss: Loss
+    metrics: list[Metric]
+    n_outputs: int | None
+    loss_params: PyTree
+    shift: Shift
 
 
 class Scorer(NamedTuple):
@@ -66,8 +76,9 @@ class Stopping(NamedTuple):
 def start_stopping(metrics: list[Metric], params: Params, first_round: int) -> Stopping:
     column = len(metrics) if params.eval_metric is not None else 0
     sign = -1 if column and metrics[-1].maximize else 1
-    patience, last = params.early_stopping_rounds or 2**31 - 1, np.int32(first_round - 1)
-    return Stopping(np.int32(patience), np.int32(column), as_real(sign), as_real(np.inf), last)
+    counts = params.early_stopping_rounds or 2**31 - 1, column, first_round - 1
+    patience, column, last = (np.array(count, np.int32) for count in counts)
+    return Stopping(patience, column, as_real(sign), as_real(np.inf), last)
 
 
 def read_evals(evals: Any) -> dict[str, Data]:
@@ -122,22 +133,17 @@ def read_metrics(eval_metric: Any, loss: Loss) -> list[Metric]:
 
 
 def centre_targets(
-    loss: Loss,
-    metrics: list[Metric],
-    required: bool,
-    data: Data,
-    n_outputs: int | None,
-    params: Any,
+    loss: Loss, metrics: list[Metric], required: bool, data: Data, k: int | None, params: Any
 ) -> tuple[Shift, list[Metric]]:
     """The shift, and the metrics that it leaves unchanged. Only `required` ones can prevent it."""
 
     def values_at(rows: Data, scores: np.ndarray) -> Array:
-        scorer = make_scorer(loss, metrics, rows, n_outputs, params)
+        scorer = make_scorer(loss, metrics, rows, k, params)
         return scorer.values(as_real(scores[:, None] + np.zeros(rows.padded_rows)), params)
 
     needed = np.array([True] + [required] * len(metrics))
     with jax.ensure_compile_time_eval():
-        shift, unchanged = choose_shift(data, n_outputs or 1, values_at, needed)
+        shift, unchanged = choose_shift(data, k or 1, values_at, needed)
     return shift, list(compress(metrics, unchanged[1:]))
 
 
@@ -151,9 +157,7 @@ def make_scorer(
 
 def metric_arguments(metric: Metric, data: Data) -> list[str]:
     special = ["weight"] + ["group"] * (data.group is not None)
-    return signatures.named_arguments(
-        metric.fn, 2, data.extras, special, f"metric {metric.label!r}"
-    )
+    return named_arguments(metric.fn, 2, data.extras, special, f"metric {metric.label!r}")
 
 
 def _bind_metric(

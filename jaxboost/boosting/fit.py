@@ -25,7 +25,7 @@ from jaxboost.distributed.multihost import together
 from jaxboost.model.model import Model
 from jaxboost.objective.checks import check_progress
 from jaxboost.objective.implicit import SEARCHED
-from jaxboost.runtime.arrays import is_traced, pad_rows
+from jaxboost.runtime.arrays import AnyArray, is_traced, pad_rows
 from jaxboost.runtime.cached_jit import cached_jit
 from jaxboost.runtime.devices import gather
 from jaxboost.tree.forest import compact, unstack
@@ -128,7 +128,7 @@ def _next_count(count: int, seconds: float) -> int:
 def _run_chunk(
     problem: Problem, first: State, rates: Float[Array, "capacity k"], count: Int[Array, ""]
 ) -> tuple[State, RoundResult]:
-    def unfinished(loop: tuple[State, RoundResult]) -> Array:
+    def unfinished(loop: tuple[State, RoundResult]) -> AnyArray:
         state = loop[0]
         return (state.round - first.round < count) & ~state.stopping.has_stopped(state.round)
 

@@ -2,17 +2,16 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float
 
 from jaxboost.boosting import evaluation, validation
-from jaxboost.boosting.design_matrix import DesignMatrix, make_design_matrix
-from jaxboost.boosting.evaluation import Scorer
+from jaxboost.boosting.evaluation import Scorer, Scoring
 from jaxboost.boosting.inputs import features_to_walk, place_fit, read_rates, training_features
-from jaxboost.boosting.linear import start_descent
+from jaxboost.boosting.linear import DesignMatrix, make_design_matrix, start_descent
 from jaxboost.boosting.state import Problem, State
 from jaxboost.boosting.training import Setup, Training
 from jaxboost.config import LEAF_CHOICES, Params
@@ -21,7 +20,6 @@ from jaxboost.data.dataset import Data
 from jaxboost.distributed import mesh as meshes
 from jaxboost.kernels import choose_kernels
 from jaxboost.losses.loss import Loss
-from jaxboost.metrics import Metric
 from jaxboost.model.model import Model
 from jaxboost.model.predict import trace_link
 from jaxboost.model.spec import Spec, margin_rows
@@ -36,16 +34,6 @@ from jaxboost.runtime.arrays import as_real, numpy_for, pad_rows, real_dtype
 from jaxboost.runtime.cached_jit import guard_memory_maps
 from jaxboost.runtime.devices import gather, spans_processes
 from jaxboost.tree.constraints import read_constraints
-
-
-class _Scoring(NamedTuple):
-    """What turns any set of rows into an objective."""
-
-    loss: Loss
-    metrics: list[Metric]
-    n_outputs: int | None
-    loss_params: PyTree
-    shift: Shift
 
 
 def init(
@@ -68,14 +56,10 @@ def init(
         rates = read_rates(params.learning_rate, first_round, params.n_estimators, k)
 
         own = read_loss_params(validation.first_loss_params(params, fixed))
-        metrics, asked = (
-            evaluation.read_metrics(params.eval_metric, loss) if evals else [],
-            params.eval_metric,
-        )
-        shift, metrics = evaluation.centre_targets(
-            loss, metrics, asked is not None, data, n_outputs, own
-        )
-        scoring, known = _Scoring(loss, metrics, n_outputs, own, shift), earlier or fixed
+        metrics = evaluation.read_metrics(params.eval_metric, loss) if evals else []
+        asked = params.eval_metric is not None
+        shift, metrics = evaluation.centre_targets(loss, metrics, asked, data, n_outputs, own)
+        scoring, known = Scoring(loss, metrics, n_outputs, own, shift), earlier or fixed
         spec = Spec(
             schema=data.features[1] if known is None else known.spec.schema,
             link=loss.link,
@@ -94,7 +78,7 @@ def init(
         state, added, intercept = _start(setup, scoring, problem, data)
         for name, rows in evals.items():
             with evaluation.naming_set(name):
-                validation.check_eval_set(loss, metrics, n_outputs, rows, data, own)
+                validation.check_eval_set(scoring, rows, data)
                 problem, state = _add_eval_set(setup, scoring, problem, state, rows, added)
 
         put, place = placement.put, None
@@ -111,7 +95,7 @@ def init(
         return Training(problem, state, rates, intercept, state.parameters, put(place), setup)
 
 
-def _pose(setup: Setup, scoring: _Scoring, data: Data, fixed: Model | None) -> Problem:
+def _pose(setup: Setup, scoring: Scoring, data: Data, fixed: Model | None) -> Problem:
     """The problem of the training rows, with no evaluation set yet."""
     (loss, _, n_outputs, own, shift), params, placement = scoring, setup.params, setup.placement
     objective = bind(loss, shift.apply(data), n_outputs, data.padded_rows, own)
@@ -122,11 +106,12 @@ def _pose(setup: Setup, scoring: _Scoring, data: Data, fixed: Model | None) -> P
     constraints = read_constraints(*given, setup.spec.schema, n_outputs or 1)
     if fixed is not None:
         constraints = validation.check_fixed_model(fixed, n_outputs, constraints)
+    choice = params.kernels, params.n_jobs, placement.platform
     if placement.mesh is None:
-        kernels = choose_kernels(params.kernels, params.n_jobs, placement.platform)
+        kernels = choose_kernels(*choice)
     else:
-        kernels = meshes.sharded_kernels(params.kernels, params.n_jobs, placement)
-    X = training_features(data, setup.spec.schema, params, kernels, placement, fixed)
+        kernels = meshes.sharded_kernels(*choice, placement.mesh)
+    X = training_features(setup, data, kernels, fixed)
     if isinstance(X, Bins):
         validation.check_tree_memory(params, X, n_outputs or 1)
     if isinstance(X, Bins) and objective.coupled:
@@ -156,14 +141,13 @@ def _margins(data: Data, shift: Shift, earlier: Model | None) -> Float[Array, "k
 
 
 def _start(
-    setup: Setup, scoring: _Scoring, problem: Problem, data: Data
+    setup: Setup, scoring: Scoring, problem: Problem, data: Data
 ) -> tuple[State, Float[Array, " k"], Float[Array, " k"]]:
     """The first state of the training rows, what it adds to their margins, and the intercept."""
     params, earlier, shift = setup.params, setup.params.init_model, scoring.shift
     objective, margin = jax.device_put((problem.objective, _margins(data, shift, earlier)))
     if earlier is None:
-        arguments = objective, margin, data, shift, params.random_state
-        intercept = choose_intercept(scoring.loss, params.base_score, *arguments)
+        intercept = choose_intercept(scoring.loss, params, objective, margin, data, shift)
         if spans_processes(params.mesh):  # unlike processors may round differently
             intercept = gather(params.mesh, np.asarray(intercept))[0]
         added = intercept
@@ -181,7 +165,7 @@ def _start(
         checks.check_newton(objective, first)
     intercept = checks.nan_if_broken(objective, first, intercept)
     if isinstance(X := problem.features, DesignMatrix):
-        descent, intercept = start_descent(X.columns, earlier and earlier.linear, intercept)
+        descent, intercept = start_descent(X.columns, getattr(earlier, "linear", None), intercept)
     guards = Safeguards.unmeasured(len(scores), real_dtype())
     stopping = evaluation.start_stopping(scoring.metrics, params, setup.first_round)
     rest = guards, perturbation, stopping, Learned(None, None), descent
@@ -189,7 +173,7 @@ def _start(
 
 
 def _add_eval_set(
-    setup: Setup, scoring: _Scoring, problem: Problem, state: State, rows: Data, added: Array
+    setup: Setup, scoring: Scoring, problem: Problem, state: State, rows: Data, added: Array
 ) -> tuple[Problem, State]:
     (loss, metrics, n_outputs, own, shift), schema = scoring, setup.spec.schema
     if isinstance(X := problem.features, DesignMatrix):

@@ -8,8 +8,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float
 
-from jaxboost.boosting.design_matrix import DesignMatrix, make_design_matrix, measure_columns
 from jaxboost.boosting.evaluation import naming_set, read_evals
+from jaxboost.boosting.linear import DesignMatrix, make_design_matrix, measure_columns
+from jaxboost.boosting.training import Setup
 from jaxboost.boosting.validation import check_extras_are_used, check_linear
 from jaxboost.config import Params, read_params
 from jaxboost.data.bins import Bins, Matrix, as_matrix, to_device
@@ -17,7 +18,7 @@ from jaxboost.data.dataset import Data, as_data
 from jaxboost.data.schema import Schema
 from jaxboost.distributed import multihost
 from jaxboost.distributed.mesh import make_sharded_bins, shard_rows
-from jaxboost.distributed.multihost import MultiHostData
+from jaxboost.distributed.multihost import MultiHostData, require_same, unite_schemas
 from jaxboost.kernels import make_bins
 from jaxboost.losses import Loss, as_loss
 from jaxboost.model.model import Model
@@ -77,27 +78,22 @@ def features_to_walk(rows: Data, schema: Schema, placement: Placement) -> Matrix
 
 
 def training_features(
-    data: Data,
-    schema: Schema,
-    params: Params,
-    kernels: Any,
-    placement: Placement,
-    fixed: Model | None,
+    setup: Setup, data: Data, kernels: Any, fixed: Model | None
 ) -> Bins | FixedSplits | DesignMatrix:
+    schema, params, placement = setup.spec.schema, setup.params, setup.placement
     if params.booster == "gblinear":
         check_linear(schema, params)
         X = data.features[0] if params.init_model is None else data.aligned(schema)
         return make_design_matrix(X, measure_columns(X, data.weight), data.padded_rows)
     if fixed is None:
-        return _training_bins(data, schema, params, kernels, placement)
+        return _training_bins(setup, data, kernels)
     forest, size = fixed.forest, fixed.forest.size
     most = len(forest.nodes.left) // len(size) if is_traced(forest) else int(size.max(initial=1))
     return FixedSplits(placement.put(forest), features_to_walk(data, schema, placement), most)
 
 
-def _training_bins(
-    data: Data, schema: Schema, params: Params, kernels: Any, placement: Placement
-) -> Bins:
+def _training_bins(setup: Setup, data: Data, kernels: Any) -> Bins:
+    schema, params, placement = setup.spec.schema, setup.params, setup.placement
     fine = max(params.max_bin, APPROX_FINE_BINS)
     max_bin = {"hist": params.max_bin, "approx": fine, "exact": None}[params.tree_method]
     key = max_bin, type(getattr(kernels, "local", kernels)), schema, data.padded_rows, placement
@@ -126,12 +122,8 @@ def _join_hosts(data: Data, evals: dict[str, Data], params: Params) -> tuple[Dat
         if isinstance(value, numbers.Number | str) or getattr(value, "shape", None) == ()
     }
     facts = {name: str(value) for name, value in plain.items() if name not in _OWN_CHOICE}
-    multihost.require_same(
-        mesh, facts | {"the names of evals": list(evals), "init_model": repr(earlier)}
-    )
-    schema = (
-        earlier.spec.schema if isinstance(earlier, Model) else multihost.unite_schemas(data, mesh)
-    )
+    require_same(mesh, facts | {"the names of evals": list(evals), "init_model": repr(earlier)})
+    schema = earlier.spec.schema if isinstance(earlier, Model) else unite_schemas(data, mesh)
     data, pooled = MultiHostData(data, schema, mesh), {}
     for name, rows in evals.items():
         with naming_set(name):

@@ -6,9 +6,8 @@ from typing import NamedTuple
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxboost.boosting.design_matrix import DesignMatrix
 from jaxboost.boosting.evaluation import Scorer, Stopping
-from jaxboost.boosting.linear import Descent
+from jaxboost.boosting.linear import Descent, DesignMatrix
 from jaxboost.config import Params
 from jaxboost.data.bins import Bins, Matrix
 from jaxboost.objective.loss_params import Learned
@@ -66,4 +65,4 @@ class RoundResult(NamedTuple):
     values: Float[AnyArray, "*rounds sets m"]  # each evaluation set's loss and metrics
     rate: Float[AnyArray, "*rounds k"]
     parameters: PyTree  # see `State.parameters`
-    best_round: Int[AnyArray, "*rounds"]  # so far, by early stopping's measure
+    best_round: Int[AnyArray, "*rounds"] | int  # so far, by early stopping's measure

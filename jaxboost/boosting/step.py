@@ -6,16 +6,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from jaxboost.boosting.design_matrix import DesignMatrix
-from jaxboost.boosting.linear import linear_step
+from jaxboost.boosting.linear import DesignMatrix, linear_step
 from jaxboost.boosting.state import Problem, RoundResult, State
+from jaxboost.data.bins import Matrix
 from jaxboost.distributed.mesh import keep_layout, of_first_device
 from jaxboost.objective.derivatives import differentiate
 from jaxboost.objective.objective import perturb
-from jaxboost.objective.safeguards import Derivatives, safeguard
-from jaxboost.runtime.arrays import ratio
+from jaxboost.objective.safeguards import Derivatives, safeguard, update_safeguards
+from jaxboost.runtime.arrays import AnyArray
 from jaxboost.tree.forest import Forest, no_trees, unstack
 from jaxboost.tree.grow import grow
 from jaxboost.tree.leaves import fit_leaves, gather_values
@@ -39,7 +39,6 @@ def step(problem: Problem, state: State, rate: Float[Array, " k"]) -> tuple[Stat
     g, h = differentiate(objective, scores, params.hessian != "auto", seed)
     known = state.guards, problem.n_rows, state.round - problem.first_round
     derivatives = safeguard(params.step, objective, scores, g, h, rate, *known)
-    state = state._replace(guards=derivatives.guards)
     if isinstance(X, DesignMatrix):
         return _add_coefficients(problem, state, X, derivatives)
 
@@ -60,11 +59,12 @@ def step(problem: Problem, state: State, rate: Float[Array, " k"]) -> tuple[Stat
         return _update_scores(problem, state, fitted, tree.leaf), (fitted, searched)
 
     state, (trees, searched) = lax.scan(add_tree, state, jnp.arange(n_trees, dtype=jnp.int32))
-    state = _update_safeguards(state, derivatives, trees, searched, params.num_parallel_tree)
-    return _end_round(problem, state, unstack(trees), rate)
+    gain = trees.nodes.gain.sum()
+    guards = update_safeguards(derivatives, gain, searched.any(), params.num_parallel_tree)
+    return _end_round(problem, state._replace(guards=guards), unstack(trees), rate)
 
 
-def _keys(seed: Array, round_index: Array, tree_index: Array) -> Array:
+def _keys(seed: AnyArray, round_index: AnyArray, tree_index: Array) -> Array:
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), round_index), tree_index)
     return jax.random.split(key, 3)
 
@@ -75,24 +75,10 @@ def _update_scores(problem: Problem, state: State, tree: Forest, leaf: Int[Array
     def added(scores: Array, leaf: Array) -> Array:
         return scores + gather_values(tree.nodes.value, leaf, tree.output[0], len(scores))
 
-    walk = problem.kernels.traverse
-    leaves = [walk(*lax.stop_gradient((tree, X)))[0] for X in problem.eval_features]
+    sets = (X for X in problem.eval_features if isinstance(X, Matrix))
+    leaves = [problem.kernels.traverse(*lax.stop_gradient((tree, X)))[0] for X in sets]
     eval_scores = tuple(map(added, state.eval_scores, leaves))
     return state._replace(scores=added(state.scores, leaf), eval_scores=eval_scores)
-
-
-def _update_safeguards(
-    state: State,
-    derivatives: Derivatives,
-    trees: Forest,
-    searched: Bool[Array, " trees"],
-    copies: int,
-) -> State:
-    possible = derivatives.scale.null_gain.sum() * derivatives.n_rows * copies
-    unfitted = lax.stop_gradient(jnp.maximum(1 - ratio(trees.nodes.gain.sum(), possible), 0))
-    unfitted = unfitted.astype(state.scores.dtype)
-    guards = state.guards._replace(needs_line_search=searched.any(), unfitted=unfitted)
-    return state._replace(guards=guards)
 
 
 def _add_coefficients(
@@ -103,7 +89,8 @@ def _add_coefficients(
     descent, moves = linear_step(X, derivatives, problem.params, last)
     sets: Any = zip(state.eval_scores, problem.eval_features, strict=True)
     eval_scores = tuple(scores + rows.times(descent.coef - last.coef) for scores, rows in sets)
-    state = state._replace(scores=state.scores + moves, eval_scores=eval_scores, descent=descent)
+    state = state._replace(scores=state.scores + moves, eval_scores=eval_scores)
+    state = state._replace(descent=descent, guards=derivatives.guards)
     return _end_round(problem, state, no_trees(len(moves), moves.dtype), derivatives.rate)
 
 

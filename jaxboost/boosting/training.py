@@ -9,7 +9,7 @@ import numpy as np
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxboost.boosting.design_matrix import DesignMatrix
+from jaxboost.boosting.linear import DesignMatrix
 from jaxboost.boosting.state import Problem, RoundResult, State
 from jaxboost.config import LEAF_NUMBERS, Params
 from jaxboost.distributed.mesh import in_input_order
@@ -116,17 +116,18 @@ def make_model(
     if not is_traced(forest):
         forest = compact(forest, n_rounds * spec.trees_per_round)
         forest, intercept = jax.tree.map(read_only, (forest, intercept))
-    parts = (chunk._replace(trees=None) for chunk in chunks)
-    new = jax.tree.map(lambda *a: xp.concatenate(a)[: n_rounds - first], *parts)
+    parts = (chunk[1:] for chunk in chunks)
+    joined = jax.tree.map(lambda *a: xp.concatenate(a)[: n_rounds - first], *parts)
+    values, rates, parameters, best_rounds = joined
     if best is None:
-        found = new.best_round[-1] if n_rounds > first else None
+        found = best_rounds[-1] if n_rounds > first else None
         best = setup.best_iteration(n_rounds, found, training.state.stopping.column)
     loss_params, coef = jax.tree.map(
         lambda start, later: xp.concatenate([xp.asarray(start)[None], later])[best + 1 - first],
         training.first_parameters,
-        new.parameters,
+        parameters,
     )
-    history, settings = setup.history(new.values), _settings(training, new.rate)
+    history, settings = setup.history(values), _settings(training, rates)
     model = Model(forest, intercept, best, history, loss_params, spec, settings=settings)
     if not isinstance(X := training.problem.features, DesignMatrix):
         return model
@@ -139,10 +140,9 @@ def _settings(training: Training, rates: Float[AnyArray, "rounds k"]) -> dict[st
     """See `Model.settings`."""
     problem, setup = training.problem, training.setup
     if (earlier := setup.params.init_model) is not None:
-        if "learning_rate" not in earlier.settings:
+        if (old := earlier.settings.get("learning_rate")) is None:
             return {}
-        old = earlier.settings["learning_rate"][: setup.first_round]
-        rates = numpy_for(rates).concatenate([old, rates])
+        rates = numpy_for(rates).concatenate([old[: setup.first_round], rates])
     settings = {name: getattr(problem.params, name) for name in LEAF_NUMBERS}
     settings |= {"learning_rate": rates, "monotone": problem.constraints.monotone}
     return jax.tree.map(lambda a: numpy_for(a).asarray(a), settings)

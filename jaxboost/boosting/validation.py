@@ -6,13 +6,12 @@ import jax
 import numpy as np
 
 from jaxboost import config
-from jaxboost.boosting.evaluation import metric_arguments, read_metrics
+from jaxboost.boosting.evaluation import Scoring, metric_arguments, read_metrics
 from jaxboost.config import Params, read_params, require_at_most
 from jaxboost.data.bins import Bins
 from jaxboost.data.dataset import Data
 from jaxboost.data.schema import Schema
 from jaxboost.losses.loss import Loss
-from jaxboost.metrics import Metric
 from jaxboost.model.model import Model
 from jaxboost.model.predict import link_arguments
 from jaxboost.objective.bind import loss_arguments
@@ -109,14 +108,8 @@ def check_extras_are_used(loss: Loss, data: Data, params: Params) -> None:
         )
 
 
-def check_eval_set(
-    loss: Loss,
-    metrics: list[Metric],
-    n_outputs: int | None,
-    rows: Data,
-    training: Data,
-    loss_params: Any,
-) -> None:
+def check_eval_set(scoring: Scoring, rows: Data, training: Data) -> None:
+    loss, metrics, n_outputs, loss_params, _ = scoring
     _refuse(
         (rows.base_margin is None) != (training.base_margin is None),
         "Either both the training rows and this set have a base_margin, or neither does. "
@@ -185,7 +178,8 @@ def check_fixed_model(model: Model, n_outputs: int | None, constraints: Constrai
         f"The model has {model.spec.n_outputs or 'scalar'} outputs, "
         f"and this loss has {n_outputs or 'scalar'}.",
     )
-    monotone = model.settings.get("monotone", constraints.monotone)
+    if (monotone := model.settings.get("monotone")) is None:
+        return constraints
     _refuse(
         monotone.shape not in ((0, n_outputs or 1), (model.spec.schema.n_features, n_outputs or 1)),
         "The model's monotone signs do not match its features.",

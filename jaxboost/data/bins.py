@@ -92,9 +92,7 @@ class Bins:
     cells: Cells
     index: PyTree  # whatever else the kernels derive from the cells, once for all trees
     widest: int = static()  # no feature has more bins than this
-    category_words: int = (
-        static()
-    )  # the 32-bit words in a set of categories; zero if there are none
+    category_words: int = static()  # the 32-bit words in a set of categories; zero with none
 
     def partition_spec(self) -> Any:
         """Where each of its arrays has its rows, on a mesh."""

@@ -62,8 +62,8 @@ def find_layout(
         missing = missing if has_missing is None else missing | has_missing[own]
         found = _edges(*columns, missing, n_categories[own], max_bin or 0, absent)
         edges, n_values, n_bins, absent_bin = found
-        start = np.append(0, n_bins.cumsum())
-        return Layout(start, n_values, n_categories[own] >= 0, absent_bin, edges)
+        first_bin = np.append(0, n_bins.cumsum())
+        return Layout(first_bin, n_values, n_categories[own] >= 0, absent_bin, edges)
 
     return join_layouts(in_threads(sketch, n_features, batch, threads))
 

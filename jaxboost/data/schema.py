@@ -29,7 +29,7 @@ _CATEGORY_PARSERS = {"str": str, "int": int, "float": float, "bool": lambda text
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    """The columns of X. `names`, `levels` and `kinds` are None unless X was a table."""
+    """The columns of X. `names`, `categories` and `kinds` are None unless X was a table."""
 
     n_features: int
     names: tuple[str, ...] | None = None
@@ -47,9 +47,7 @@ class Schema:
         """Each column's number of categories, or -1 if it is not categorical."""
         if self.categories is None:
             return np.full(self.n_features, -1)
-        return np.array(
-            [-1 if categories is None else len(categories) for categories in self.categories]
-        )
+        return np.array([-1 if own is None else len(own) for own in self.categories])
 
     def position(self, column: str | int) -> int:
         """The position of a column, given by its name or by its position."""
@@ -105,10 +103,8 @@ class Schema:
 def _write_categories(categories: tuple[Category, ...] | None) -> dict[str, Any] | None:
     if categories is None:
         return None
-    return {
-        "type": type(categories[0]).__name__ if categories else "str",
-        "values": list(map(str, categories)),
-    }
+    kind = type(categories[0]) if categories else str
+    return {"type": kind.__name__, "values": list(map(str, categories))}
 
 
 def _read_categories(data: Any) -> tuple[Category, ...] | None:
@@ -125,14 +121,10 @@ def _validate(schema: Schema) -> None:
     if schema.names is not None:
         require(all(isinstance(name, str) for name in schema.names), "a name is not text")
         require(len(set(schema.names)) == n, "a name is repeated")
-    for categories in filter(None, schema.categories or ()):
-        require(
-            len(categories) <= MAX_CATEGORIES, f"a column has over {MAX_CATEGORIES:,} categories"
-        )
-        distinct = {category for category in categories if category == category}
-        require(len(distinct) == len(categories), "a category is repeated or NaN")
+    for own in filter(None, schema.categories or ()):
+        require(len(own) <= MAX_CATEGORIES, f"a column has over {MAX_CATEGORIES:,} categories")
+        distinct = {category for category in own if category == category}
+        require(len(distinct) == len(own), "a category is repeated or NaN")
     for j, kind in enumerate(schema.kinds or ()):
-        has_categories = schema.categories is not None and schema.categories[j] is not None
-        require(
-            kind in KINDS and (kind == "category") == has_categories, "a column's kind is wrong"
-        )
+        listed = schema.categories is not None and schema.categories[j] is not None
+        require(kind in KINDS and (kind == "category") == listed, "a column's kind is wrong")

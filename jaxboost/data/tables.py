@@ -58,10 +58,8 @@ def read_objects(values: Sequence[Any], name: str | int) -> Column:
         )
     kind = next(iter(kinds), "empty")
     if kind == "category":
-        categories = [
-            str(value) if here else None for value, here in zip(values, present, strict=True)
-        ]
-        return Column(kind, np.arange(len(values)), categories)
+        texts = [str(value) if here else None for value, here in zip(values, present, strict=True)]
+        return Column(kind, np.arange(len(values)), texts)
     result = np.full(len(values), np.nan)
     result[present] = list(map(float if kind == "number" else _object_seconds, found))
     return Column(kind, result)
@@ -252,12 +250,10 @@ def warn_of_quantities(categories: Sequence[Category], name: str) -> None:
 
 
 def category_indices(column: Column, categories: Sequence[Category], name: str) -> Source:
-    """Each row's index into `levels`; NaN if its value is missing or not among them."""
+    """Each row's index into `categories`; NaN if its value is missing or not among them."""
     if column.kind == "number":
         if column.values.dtype == np.float32 and categories and isinstance(categories[0], float):
-            categories = np.array(
-                categories, np.float32
-            ).tolist()  # so that a float32 0.1 finds 0.1
+            categories = np.array(categories, np.float32).tolist()  # so a float32 0.1 finds 0.1
         distinct, codes = np.unique(column.values, return_inverse=True)
         column = Column("category", codes, distinct.tolist())
     found, known = column.present_categories, categories
@@ -280,9 +276,7 @@ def category_indices(column: Column, categories: Sequence[Category], name: str) 
 
 def _warn_of_respelling(unseen: Sequence[Category | None], known: Sequence, name: str) -> None:
     """A space after each comma of a CSV file would otherwise turn every category into a gap."""
-    spellings = {
-        category.strip().casefold(): category for category in unseen if isinstance(category, str)
-    }
+    spellings = {text.strip().casefold(): text for text in unseen if isinstance(text, str)}
     for category in known if spellings else ():
         if (twin := spellings.get(str(category).strip().casefold())) is not None:
             warnings.warn(
@@ -345,9 +339,7 @@ def learn_table(
     for name, own in zip(names, categories, strict=True):
         if own and isinstance(table[name].dtype, nw.String | nw.Object):
             warn_of_quantities(own, name)
-    schema = Schema(
-        len(table), names, categories, missing, tuple(column.kind for column in columns)
-    )
+    schema = Schema(len(table), names, categories, missing, tuple(c.kind for c in columns))
     return _encode(columns, names, schema), schema
 
 

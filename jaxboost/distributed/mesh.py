@@ -25,8 +25,8 @@ from jaxboost.kernels import cell_type, choose_kernels, count_category_words, fi
 from jaxboost.kernels.cpu import CpuKernels
 from jaxboost.objective.objective import Batch, Objective, by_position, row_identities
 from jaxboost.runtime import devices
-from jaxboost.runtime.arrays import is_traced, numpy_for, pad_rows, padded_size
-from jaxboost.runtime.devices import AXIS, COLUMNS, ROWS, WHOLE, Placement, spans_processes
+from jaxboost.runtime.arrays import AnyArray, is_traced, numpy_for, pad_rows, padded_size
+from jaxboost.runtime.devices import AXIS, COLUMNS, ROWS, WHOLE, spans_processes
 from jaxboost.runtime.wide import Wide
 from jaxboost.tree.forest import Forest
 from jaxboost.tree.protocol import Kernels
@@ -50,9 +50,8 @@ def put_own(mesh: Mesh, tree: Any, axis: int | None = None) -> Any:
         sharding = NamedSharding(mesh, along(axis))
         return jax.make_array_from_single_device_arrays(tuple(shape), sharding, parts)
 
-    tree = jax.tree.map(
-        partial(devices.move, target=NamedSharding(own_mesh(mesh), along(axis))), tree
-    )
+    target = NamedSharding(own_mesh(mesh), along(axis))
+    tree = jax.tree.map(partial(devices.move, target=target), tree)
     return jax.tree.map(join, tree) if spans_processes(mesh) else tree
 
 
@@ -129,10 +128,10 @@ class Shards:
         values, row_start, columns, absent = matrix
         if len(row_start):
             row_start, values, columns = self.arrange_entries(row_start, values[0], columns)
-        elif isinstance(values, np.ndarray):
-            values = values[self._own_source]
-        else:
+        elif isinstance(values, jax.Array):
             values = self.arrange_columns(spread_evenly(values, self.mesh).T).T
+        else:
+            values = values[self._own_source]
         if isinstance(values, np.ndarray):
             values = put_own(self.mesh, Wide.of(values) if values.itemsize > 4 else values, 0)
         indices = put_own(self.mesh, (row_start.ravel(), columns.ravel()), 0)
@@ -194,10 +193,10 @@ class ShardedKernels:
         return self.on_shards(type(self.local).traverse, takes, COLUMNS)(forest, matrix)
 
 
-def sharded_kernels(name: str, n_jobs: int | None, placement: Placement) -> Any:
-    name = "xla" if (name, placement.platform) == ("auto", "cpu") else name
-    local: Any = choose_kernels(name, n_jobs, placement.platform)
-    return ShardedKernels(replace(local, axis=AXIS), placement.mesh)
+def sharded_kernels(name: str, n_jobs: int | None, platform: str, mesh: Mesh) -> Any:
+    name = "xla" if (name, platform) == ("auto", "cpu") else name
+    local: Any = choose_kernels(name, n_jobs, platform)
+    return ShardedKernels(replace(local, axis=AXIS), mesh)
 
 
 def of_first_device(kernels: Kernels, values: Array) -> Array:
@@ -254,8 +253,8 @@ def make_sharded_bins(
 
 @jax.jit(static_argnums=(0, 3))
 def _assign_evenly(kernels: ShardedKernels, X: Matrix, layout: Layout, dtype: Any) -> Array:
-    def assign(local: Kernels, X: Matrix, layout: Layout) -> Array:
-        return local.assign_bins(X, layout, len(X.values), dtype).by_feature
+    def assign(local: Kernels, X: Matrix, layout: Layout) -> AnyArray:
+        return local.assign_bins(X, layout, count_rows(X), dtype).by_feature
 
     takes = Matrix._make([ROWS, WHOLE, WHOLE, WHOLE]), WHOLE
     return kernels.on_shards(assign, takes, COLUMNS)(X, layout)

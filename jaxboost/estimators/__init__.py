@@ -11,14 +11,8 @@ from sklearn.utils import Tags, column_or_1d
 from sklearn.utils.class_weight import compute_class_weight
 
 from jaxboost.data.dataset import Data
+from jaxboost.estimators import labels
 from jaxboost.estimators.base import Estimator
-from jaxboost.estimators.labels import (
-    encode_labels,
-    find_classes,
-    most_probable,
-    probabilities,
-    with_probabilities,
-)
 from jaxboost.losses import Loss, as_loss, logistic, softmax
 from jaxboost.metrics.ordering import ndcg
 from jaxboost.runtime.arrays import as_real, pad_rows
@@ -63,7 +57,7 @@ class Classifier(ClassifierMixin, Estimator):
     score = Estimator.score
 
     def _learn_targets(self, y: Any) -> None:
-        self.classes_ = find_classes(column_or_1d(y, warn=True))
+        self.classes_ = labels.find_classes(column_or_1d(y, warn=True))
         self.n_classes_ = len(self.classes_)
         if self.n_classes_ < 2:
             raise ValueError(
@@ -71,7 +65,7 @@ class Classifier(ClassifierMixin, Estimator):
             )
 
     def _encode(self, y: Any) -> Int[np.ndarray, " n"]:
-        return encode_labels(column_or_1d(y), self.classes_)
+        return labels.encode_labels(column_or_1d(y), self.classes_)
 
     def _reweigh(self, data: Data) -> Data:
         if getattr(self, "class_weight", None) is not None:
@@ -86,7 +80,7 @@ class Classifier(ClassifierMixin, Estimator):
     def _loss(self, data: Data) -> Loss:
         if self.objective is None:
             return logistic if self.n_classes_ == 2 else softmax
-        return with_probabilities(self._declared_loss(), data, self.n_classes_)
+        return labels.with_probabilities(self._declared_loss(), data, self.n_classes_)
 
     def predict_proba(
         self, X: Any, *, base_margin: Any = None, extras: Any = None, **named_extras: Any
@@ -94,14 +88,16 @@ class Classifier(ClassifierMixin, Estimator):
         """The probability of each of `classes_`."""
         rows, model = self._rows(X, base_margin, extras, **named_extras), self.model_
         raw = model.predict_raw(rows, device=self._device)
-        return probabilities(model.spec.link, raw, rows.extras, model.loss_params, self.n_classes_)
+        return labels.probabilities(
+            model.spec.link, raw, rows.extras, model.loss_params, self.n_classes_
+        )
 
     def predict(
         self, X: Any, *, base_margin: Any = None, extras: Any = None, **named_extras: Any
     ) -> np.ndarray:
         """The most probable label."""
         p = self.predict_proba(X, base_margin=base_margin, extras=extras, **named_extras)
-        return most_probable(p, self.classes_)
+        return labels.most_probable(p, self.classes_)
 
     def decision_function(self, X: Any, *, base_margin: Any = None) -> Float[np.ndarray, "n ..."]:
         """Raw scores: one a row for two classes, and otherwise one for each class.

@@ -1,7 +1,7 @@
 """What the regressor, the classifier and the ranker share."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, ClassVar, Self
 
@@ -38,7 +38,7 @@ class Estimator(Parameterised):
         "importance_type": "total_gain",
     }
     _result = "model_"
-    objective: str | Callable[..., Any] | None
+    objective: Loss | Callable[..., Any] | str  # or None, for a classifier's default
     missing: float | None
     importance_type: str
     model_: Model

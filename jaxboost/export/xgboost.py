@@ -21,7 +21,6 @@ from jaxboost.model.spec import Linear, Spec, layout_params
 from jaxboost.model.validation import validate
 from jaxboost.runtime.arrays import read_only, require
 from jaxboost.runtime.files import write_bytes
-from jaxboost.runtime.wide import Wide
 from jaxboost.tree.forest import Forest, no_trees
 
 _VERSION = [3, 2, 0]
@@ -121,7 +120,7 @@ def _shifted(forest: Forest, shift: Float[np.ndarray, " k"]) -> Forest:
     """Add `shift` to the raw score, through the leaves of each output's first tree."""
     value = forest.nodes.value.astype(np.float64)
     for output, tree in zip(*np.unique(forest.output, return_index=True), strict=True):
-        nodes = np.arange(forest.size[tree]) + forest.root[tree]
+        nodes = np.arange(int(forest.size[tree])) + forest.root[tree]
         value[nodes[forest.nodes.left[nodes] == 0]] += shift[output : output + value.shape[1]]
     return forest._replace(nodes=forest.nodes._replace(value=value))
 
@@ -195,7 +194,6 @@ def _read_model(learner: Any) -> Model:
     with np.errstate(over="ignore"):
         intercept = intercept.astype(np.float32)
     validate(forest, intercept, n_rounds - 1, {}, spec, linear)
-    forest = forest._replace(nodes=forest.nodes._replace(threshold=Wide.of(forest.nodes.threshold)))
     forest, intercept, linear = jax.tree.map(read_only, (forest, intercept, linear))
     return Model(forest, intercept, n_rounds - 1, {}, None, spec, linear)
 
@@ -257,10 +255,8 @@ def read_schema(learner: Any, trees_block: Any, n_features: int) -> Schema:
     categories = tuple(map(_read_categories, encoded))
     if not names and not any(categories):
         return Schema(n_features, absent_is_missing=True)
-    names, categories = (
-        names or [f"f{j}" for j in range(n_features)],
-        categories or (None,) * n_features,
-    )
+    names = names or [f"f{j}" for j in range(n_features)]
+    categories = categories or (None,) * n_features
     kinds = tuple("number" if column is None else "category" for column in categories)
     schema = Schema(n_features, tuple(names), categories, kinds=kinds, absent_is_missing=True)
     return Schema.from_json(schema.to_json())  # which validates it

@@ -15,8 +15,9 @@ from jaxboost.data.dataset import as_data
 from jaxboost.data.schema import MAX_CATEGORIES, Schema
 from jaxboost.kernels.cpu.predict import host_forest, walk_on_host
 from jaxboost.model.model import Model
-from jaxboost.runtime.arrays import read_only, require
+from jaxboost.runtime.arrays import AnyArray, read_only, require
 from jaxboost.runtime.threads import thread_count
+from jaxboost.runtime.wide import Wide
 from jaxboost.tree.forest import Forest, Nodes, categories_in, no_trees, parents
 
 _NO_PARENT = 2**31 - 1
@@ -60,9 +61,10 @@ def write_floats(values: Any) -> list[float]:
 def write_trees(forest: Forest, schema: Schema) -> list[dict[str, Any]]:
     """`forest` is compact."""
     parent, n_categories, trees = parents(forest), schema.n_categories, []
-    nodes = forest.nodes._replace(threshold=to_conditions(np.asarray(forest.nodes.threshold)))
+    conditions = to_conditions(np.asarray(forest.nodes.threshold))
     for number, (root, size) in enumerate(zip(forest.root, forest.size, strict=True)):
-        tree = Nodes(*(part[root : root + size] for part in nodes))
+        own = slice(root, root + size)
+        tree = Nodes._make(part[own] for part in forest.nodes)
         leaf, width = tree.left == 0, tree.value.shape[1]
         block = {
             "id": number,
@@ -72,14 +74,11 @@ def write_trees(forest: Forest, schema: Schema) -> list[dict[str, Any]]:
                 "num_nodes": str(size),
                 "size_leaf_vector": str(width),
             },
-            "parents": [
-                _NO_PARENT if width == 1 else -1,
-                *(parent[root + 1 : root + size] - root).tolist(),
-            ],
+            "parents": [_NO_PARENT if width == 1 else -1, *(parent[own][1:] - root).tolist()],
             "left_children": np.where(leaf, -1, tree.left).tolist(),
             "right_children": np.where(leaf, -1, tree.left + 1).tolist(),
             "split_indices": tree.feature.tolist(),
-            "split_conditions": write_floats(np.where(leaf, tree.value[:, 0], tree.threshold)),
+            "split_conditions": write_floats(np.where(leaf, tree.value[:, 0], conditions[own])),
             "default_left": tree.missing_left.astype(int).tolist(),
             "base_weights": write_floats(tree.value),
             "loss_changes": write_floats(tree.gain),
@@ -94,14 +93,12 @@ def write_trees(forest: Forest, schema: Schema) -> list[dict[str, Any]]:
 
 
 def _write_categories(
-    tree: Nodes, category_sets: np.ndarray, n_categories: Int[np.ndarray, " features"]
+    tree: Nodes, category_sets: AnyArray, n_categories: Int[np.ndarray, " features"]
 ) -> dict[str, list[int]]:
     at, listed = np.flatnonzero(tree.category_set >= 0), []
     for node in at:
-        categories, count = (
-            categories_in(category_sets[tree.category_set[node]]),
-            n_categories[tree.feature[node]],
-        )
+        categories = categories_in(category_sets[tree.category_set[node]])
+        count = n_categories[tree.feature[node]]
         count = 32 * category_sets.shape[1] if count < 0 else count
         if not tree.missing_left[node]:
             categories = np.setdiff1d(np.arange(count), categories)
@@ -117,7 +114,7 @@ def _write_categories(
 
 
 def read_trees(block: Any, weights: np.ndarray, schema: Schema, n_outputs: int) -> Forest:
-    """A compact forest with float64 thresholds, which has yet to be validated."""
+    """A compact forest, which has yet to be validated."""
     output = read_array(block, "tree_info", np.int64, len(block["trees"]))
     require((output >= 0) & (output < n_outputs), "a tree's output is out of range")
     if not len(output):
@@ -128,7 +125,7 @@ def read_trees(block: Any, weights: np.ndarray, schema: Schema, n_outputs: int) 
         trees.append(_read_tree(tree, weight, schema.n_features, listed))
     widths = {tree.value.shape[1] for tree in trees}
     require(widths in ({1}, {n_outputs}), "its trees differ in the width of their leaves")
-    nodes = Nodes(*map(np.concatenate, zip(*trees, strict=True)))
+    nodes = jax.tree.map(lambda *parts: np.concatenate(parts), *trees)
     size = np.array([len(tree.left) for tree in trees], np.int32)
     root = size.cumsum(dtype=np.int32) - size
     return Forest(nodes, root, size, output.astype(np.int32), _category_sets(nodes, listed, schema))
@@ -170,7 +167,7 @@ def _read_tree(tree: Any, weight: float, n_features: int, listed: list[np.ndarra
     return Nodes(
         left=place[left[order] * inner],
         feature=feature.astype(np.int32),
-        threshold=np.where(inner & (kind == 0), to_thresholds(condition), 0.0),
+        threshold=Wide.of(np.where(inner & (kind == 0), to_thresholds(condition), 0.0)),
         missing_left=inner & (field("default_left", np.int64) != 0),
         category_set=category_set.astype(np.int32),
         value=value,
@@ -197,19 +194,15 @@ def _reachable(left: Int[np.ndarray, " n"], right: Int[np.ndarray, " n"]) -> Int
 def _read_categories(tree: Any, wanted: Int[np.ndarray, " splits"]) -> list[np.ndarray]:
     if not len(wanted):
         return []
-    categories, at = (
-        read_array(tree, name, np.int64) for name in ("categories", "categories_nodes")
-    )
+    codes, at = (read_array(tree, name, np.int64) for name in ("categories", "categories_nodes"))
     start = read_array(tree, "categories_segments", np.int64, len(at))
     size = read_array(tree, "categories_sizes", np.int64, len(at))
-    require(
-        (categories >= 0) & (categories <= MAX_CATEGORIES),
-        f"a category is not from 0 to {MAX_CATEGORIES:,}",
-    )
-    inside = (start >= 0) & (size >= 0) & (size <= len(categories) - start)
-    require(inside & (size.sum() <= len(categories)), "a list of categories is out of range")
+    known = (codes >= 0) & (codes <= MAX_CATEGORIES)
+    require(known, f"a category is not from 0 to {MAX_CATEGORIES:,}")
+    inside = (start >= 0) & (size >= 0) & (size <= len(codes) - start)
+    require(inside & (size.sum() <= len(codes)), "a list of categories is out of range")
     require(np.isin(wanted, at), "a categorical split has no categories")
-    lists = {node: categories[a : a + n] for node, a, n in zip(at, start, size, strict=True)}
+    lists = {node: codes[a : a + n] for node, a, n in zip(at, start, size, strict=True)}
     return [lists[node] for node in wanted]
 
 
@@ -272,7 +265,7 @@ def check_rows(model: Model, forest: Forest, X: Any) -> None:
     schema = model.spec.schema
     ours = as_matrix(jax.device_get(as_data(X).aligned(schema)), schema)
     with np.errstate(over="ignore"):
-        rounded = ours._replace(values=read_only(ours.values.astype(np.float32)))
+        rounded = ours._replace(values=read_only(np.array(ours.values, np.float32)))
     if change := _first_change(model, forest, ours, rounded):
         raise ValueError(f"{change} once it is rounded to float32, as XGBoost does. {_CURE}.")
     unstored_missing = rounded._replace(absent=np.float32(np.nan))

@@ -22,7 +22,7 @@ from jaxboost.data.tables import as_table
 from jaxboost.distributed.multihost import require_one_process
 from jaxboost.model.model import Model
 from jaxboost.pickles import PicklesByPublicName
-from jaxboost.runtime.arrays import as_real, is_traced
+from jaxboost.runtime.arrays import AnyArray, as_real, is_traced
 from jaxboost.runtime.devices import take_rows
 
 Rows = Int[np.ndarray, " rows"]
@@ -177,7 +177,7 @@ def _train_together(
     stopping = stopping._replace(patience=params.early_stopping_rounds or stopping.patience)
     chunks, means, width = [[] for _ in folds], [], len(setup.labels)
 
-    def each_round(fold: Training, data: Data, own: list[RoundResult]) -> Iterator[np.ndarray]:
+    def each_round(fold: Training, data: Data, own: list[RoundResult]) -> Iterator[AnyArray]:
         for _, chunk in run_in_chunks(fold, data):
             own.append(chunk)
             yield from chunk.values[..., :width]

@@ -36,8 +36,8 @@ def refit(model: Model, loss: Any, data: Any, **params: Any) -> Model:
 
     settings, n_rounds = model.settings, model.n_rounds
     own = {name: settings[name] for name in LEAF_NUMBERS if settings.get(name) is not None}
-    if "learning_rate" in settings:
-        own["learning_rate"] = settings["learning_rate"][:n_rounds]
+    if (rates := settings.get("learning_rate")) is not None:
+        own["learning_rate"] = rates[:n_rounds]
     params = own | dict(model.spec.choices) | params | layout_params(model.forest, model.spec)
     if "learning_rate" not in params:
         raise ValueError("This model does not record its learning rate. Pass learning_rate=.")

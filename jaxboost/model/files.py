@@ -107,7 +107,7 @@ def read(file: BinaryIO, link: Any) -> dict[str, Any]:
     )
     require(arrays["threshold"].dtype == np.float64, "its array 'threshold' has the wrong type")
     *nodes, root, size, output, sets = (arrays[name] for name in _FOREST)
-    nodes = Nodes(*nodes)._replace(threshold=Wide.of(arrays["threshold"]))
+    nodes = Nodes._make(nodes)._replace(threshold=Wide.of(arrays["threshold"]))
     rounds, best = metadata["linear_rounds"], metadata["best_iteration"]
     history, loss_params, settings = (_read_tree(metadata[name], arrays) for name in _PYTREES)
     return {

@@ -16,17 +16,9 @@ from jaxtyping import Float, Int, PyTree
 from jaxboost.data.bins import as_matrix
 from jaxboost.data.dataset import Data, as_data
 from jaxboost.losses.links import link_name
-from jaxboost.model import files
+from jaxboost.model import files, predict
 from jaxboost.model.explain import importances, shap_values, trees_table
-from jaxboost.model.predict import (
-    HostTrees,
-    add_up,
-    apply_link,
-    apply_link_on_host,
-    beside,
-    leaves_in_jax,
-    scores_in_jax,
-)
+from jaxboost.model.predict import HostTrees
 from jaxboost.model.spec import Linear, Spec, UnsavedLink, margin_rows
 from jaxboost.model.validation import checked_trees
 from jaxboost.pickles import PicklesByPublicName
@@ -115,11 +107,11 @@ class Model(PicklesByPublicName):
         data = as_data(X, base_margin=base_margin, extras=extras)
         raw = self.predict_raw(data, n_rounds=n_rounds, device=device)
         if isinstance(raw, jax.Array) or is_traced(data.extras):
-            return apply_link(link, raw, data.extras, self.loss_params)
+            return predict.apply_link(link, raw, data.extras, self.loss_params)
         with nullcontext() if device is None else jax.default_device(find_device(device)):
             arguments = link, raw, data.extras, self.loss_params, self.spec.n_jobs
             with jax.enable_x64(True) if any(self.spec.offset) else nullcontext():
-                return apply_link_on_host(*arguments)
+                return predict.apply_link_on_host(*arguments)
 
     def predict_raw(
         self, X: Any, *, base_margin: Any = None, n_rounds: int | None = None, device: Any = None
@@ -135,7 +127,7 @@ class Model(PicklesByPublicName):
             scores = self._host.scores(matrix, int(n_trees), k, thread_count(spec.n_jobs))
         elif len(self.forest.root):
             forest = _first_trees(self.forest, n_trees)
-            scores = scores_in_jax(forest, matrix, k, placement, spec.n_jobs)
+            scores = predict.walk_in_jax(forest, matrix, k, placement, spec.n_jobs)
         else:
             scores = jnp.zeros((k, len(data)))
         scores = self._add_base(scores, data)
@@ -150,7 +142,7 @@ class Model(PicklesByPublicName):
         if self._runs_on_host(features, placement):
             leaves = self._host.leaves(matrix, int(n_trees), thread_count(spec.n_jobs))
         else:
-            leaves = leaves_in_jax(self.forest, matrix, placement, spec.n_jobs)
+            leaves = predict.walk_in_jax(self.forest, matrix, None, placement, spec.n_jobs)
             leaves = leaves if is_traced(n_trees) else leaves[:n_trees]
         return _like(data, leaves.T, placement)
 
@@ -224,7 +216,7 @@ class Model(PicklesByPublicName):
         if data.base_margin is not None:
             terms.append(margin_rows(data.base_margin, len(scores)))
         if isinstance(scores, np.ndarray) and not is_traced(terms):
-            return add_up(scores, terms, thread_count(self.spec.n_jobs))
+            return predict.add_up(scores, terms, thread_count(self.spec.n_jobs))
         return sum(terms, scores)
 
     def _count_trees(self, n_rounds: int | None) -> Any:
@@ -308,7 +300,9 @@ def _like(data: Data, result: Any, placement: Placement) -> Any:
     if is_traced(result):
         return result
     if isinstance(data.X, jax.Array):
-        return beside(data.X, as_real(result) if result.dtype.kind == "f" else result, placement)
+        return predict.beside(
+            data.X, as_real(result) if result.dtype.kind == "f" else result, placement
+        )
     return np.asarray(result)
 
 

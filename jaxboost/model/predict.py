@@ -111,18 +111,6 @@ def copy_rows(source: np.ndarray, target: np.ndarray, threads: int) -> np.ndarra
     return target
 
 
-def scores_in_jax(
-    forest: Forest, matrix: Matrix, n_outputs: int, placement: Placement, n_jobs: int | None
-) -> Float[Any, "k n"]:
-    return _run(sum_trees, (n_outputs,), forest, matrix, placement, n_jobs)
-
-
-def leaves_in_jax(
-    forest: Forest, matrix: Matrix, placement: Placement, n_jobs: int | None
-) -> Int[Any, "trees n"]:
-    return _run(_traverse, (), forest, matrix, placement, n_jobs)
-
-
 def beside(X: Any, result: Any, placement: Placement) -> Array:
     """A result for each row of a JAX `X`: on the device that was used, or sharded as X is."""
     if placement.mesh is None:
@@ -130,50 +118,44 @@ def beside(X: Any, result: Any, placement: Placement) -> Array:
     return jax.device_put(result, NamedSharding(X.sharding.mesh, PartitionSpec(row_axes(X))))
 
 
-def _traverse(kernels: Kernels, forest: Forest, matrix: Matrix) -> Int[Array, "trees n"]:
-    return kernels.traverse(*lax.stop_gradient((forest, matrix)))
-
-
-def _run(
-    walk: Callable[..., Array],
-    options: tuple,
-    forest: Forest,
-    matrix: Matrix,
-    placement: Placement,
-    n_jobs: int | None,
-) -> Any:
+def walk_in_jax(
+    forest: Forest, matrix: Matrix, k: int | None, placement: Placement, n_jobs: int | None
+) -> Float[Any, "k n"] | Int[Any, "trees n"]:
+    """The scores of `k` outputs or, with None, each row's leaves."""
     forest = forest if is_traced(forest) else jax.device_get(forest)  # it may lie anywhere
     n, mesh = count_rows(matrix), mesh_of((matrix.values, forest))
     kernels = choose_kernels("auto" if mesh is None else "xla", n_jobs, placement.platform)
     if mesh is not None:
         axes = row_axes(matrix.values)
         matrix = matrix if isinstance(matrix.values, jax.Array) else to_device(matrix, n)
-        return _walk_shards(walk, options, kernels, mesh, axes, forest, matrix)
+        return _walk_shards(kernels, k, mesh, axes, forest, matrix)
     # Rows from the host are padded, so that each new number of them does not compile again.
     from_host = not isinstance(matrix.values, jax.Array) and not is_traced(forest)
     with placement.active():
         arrays = placement.put((forest, to_device(matrix, padded_size(n) if from_host else n)))
-        result = _walk(walk, options, kernels, *arrays)
+        result = _walk(kernels, k, *arrays)
     return np.asarray(result)[:, :n] if from_host and not is_traced(result) else result[:, :n]
 
 
-@jax.jit(static_argnums=(0, 1, 2))
-def _walk(walk: Any, options: tuple, kernels: Kernels, forest: Forest, matrix: Matrix) -> Array:
-    return walk(kernels, forest, matrix, *options)
+@jax.jit(static_argnums=(0, 1))
+def _walk(kernels: Kernels, k: int | None, forest: Forest, X: Matrix) -> Array:
+    if k is None:
+        return kernels.traverse(*lax.stop_gradient((forest, X)))
+    return sum_trees(kernels, forest, X, k)
 
 
-@jax.jit(static_argnums=(0, 1, 2, 3, 4))
+@jax.jit(static_argnums=(0, 1, 2, 3))
 def _walk_shards(
-    walk: Any, options: tuple, kernels: Kernels, mesh: Any, axes: Any, forest: Forest, X: Matrix
+    kernels: Kernels, k: int | None, mesh: Any, axes: Any, forest: Forest, X: Matrix
 ) -> Array:
     whole, by_row = PartitionSpec(), PartitionSpec(axes)
     return jax.shard_map(
-        lambda forest, X, values: walk(kernels, forest, X._replace(values=values), *options),
+        lambda forest, rest, values: _walk(kernels, k, forest, Matrix(values, *rest)),
         mesh=mesh,
         in_specs=(whole, whole, by_row),
         out_specs=PartitionSpec(None, axes),
         check_vma=False,
-    )(forest, X._replace(values=None), sharded_like(X.values, X.values))
+    )(forest, X[1:], sharded_like(X.values, X.values))
 
 
 def link_arguments(

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxboost.config import MAX_FEATURES, MAX_OUTPUTS
 from jaxboost.data.schema import MAX_CATEGORIES, Schema
-from jaxboost.losses.links import link_name
+from jaxboost.losses.links import LINKS, link_name
 from jaxboost.model.spec import Linear, Spec
 from jaxboost.runtime.arrays import require
 from jaxboost.tree.forest import Forest, compact
@@ -75,7 +75,7 @@ def _validate_link(spec: Spec) -> None:
     if name := link_name(spec.link):
         raw = jax.ShapeDtypeStruct((spec.n_outputs,) if spec.n_outputs else (), np.float32)
         try:
-            jax.eval_shape(spec.link, raw)
+            jax.eval_shape(LINKS[name], raw)
         except (TypeError, ValueError, IndexError):
             raise ValueError(f"its link, {name}, does not suit its outputs") from None
 

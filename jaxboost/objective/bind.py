@@ -19,7 +19,7 @@ from jaxboost.losses.loss import Loss
 from jaxboost.objective import signatures
 from jaxboost.objective.objective import Batch, Objective
 from jaxboost.objective.signatures import named_arguments, shapes
-from jaxboost.runtime.arrays import as_real, is_traced, pad_rows, real_dtype
+from jaxboost.runtime.arrays import AnyArray, as_real, is_traced, pad_rows, real_dtype
 from jaxboost.runtime.jaxprs import Traced, trace, with_key_of
 
 _SAMPLE_ROWS, _SAMPLE_GROUPS = 8192, 32
@@ -55,14 +55,12 @@ def bind(loss: Loss, data: Data, n_outputs: int | None, size: int, params: Any =
     given = data.extras | {"weight": weight}
     arrays = {"y": data.y} | {name: given[name] for name in names if name != "params"}
 
-    def make_batch(inputs: dict[str, Any], rows: Any = None) -> Batch:
-        return _trace_batch(loss, data.extras, n_outputs, params, inputs, rows, n)
-
+    make_batch = partial(_trace_batch, loss, data.extras, n_outputs, params, n)
     if scope == "group":
         batches = []
         for rows, mask, real in size_classes(data.group):
             inputs = jax.tree.map(itemgetter(rows), arrays) | {"mask": mask}
-            batches.append(make_batch(inputs, rows)._replace(real=real))
+            batches.append(make_batch(inputs)._replace(rows=rows, real=real))
     else:
         batches = [make_batch(arrays)]
     if scope == "row":
@@ -113,9 +111,8 @@ def rebind(objective: Objective, loss: Loss, n_outputs: int | None) -> Objective
     if loss.scope != objective.scope:
         raise ValueError(f"The loss must have the first one's scope, {objective.scope!r}.")
     extras = objective.batches[0].inputs.keys() - {"y", "mask"}
-    retrace = partial(_trace_batch, loss, extras, n_outputs, objective.params)
-    whole, old = objective.whole_size, objective.batches
-    batches = [retrace(b.inputs, b.rows, whole)._replace(real=b.real) for b in old]
+    retrace = partial(_trace_batch, loss, extras, n_outputs, objective.params, objective.whole_size)
+    batches = [retrace(b.inputs)._replace(rows=b.rows, real=b.real) for b in objective.batches]
     return replace(objective, batches=tuple(batches))
 
 
@@ -129,12 +126,11 @@ def _trace_batch(
     extras: Collection[str],
     n_outputs: int | None,
     params: Any,
-    inputs: dict[str, Any],
-    rows: Any,
     n_rows: int | None,
+    inputs: dict[str, Any],
 ) -> Batch:
     drop = int(loss.scope != "all")
-    pred_rows = () if loss.scope == "row" else (n_rows,) if loss.scope == "all" else rows.shape[-1:]
+    pred_rows = inputs["mask"].shape[1:] if loss.scope == "group" else () if drop else (n_rows,)
     pred = jax.ShapeDtypeStruct((n_outputs or 1, *pred_rows), real_dtype())
     special = ["weight"] * ("weight" in inputs) + ["params"] * (params is not None)
 
@@ -157,7 +153,7 @@ def _trace_batch(
     arguments = pred, shapes(inputs, drop), shapes(params)
     curvature = fn if loss.curvature is None else attempt(loss.curvature, inputs)
     fn: Any = with_key_of(_trace_gradient, fn, *arguments)
-    return Batch(fn, with_key_of(_trace_hessian, curvature, *arguments), inputs, rows)
+    return Batch(fn, with_key_of(_trace_hessian, curvature, *arguments), inputs)
 
 
 def _check_memory(fn: Traced, calls: tuple[int, ...]) -> None:
@@ -179,10 +175,7 @@ def _adapt(fn: Callable[..., Any], loss: Loss, names: list[str], n_outputs: int 
         mask = [inputs["mask"]] if loss.scope == "group" else []
         named = {name: given[name] for name in names}
         value = fn(pred.T if n_outputs else pred[0], inputs["y"], *mask, **named)
-        if (
-            isinstance(value, jax.Array | np.ndarray | np.generic | float | int)
-            and np.size(value) == 1
-        ):
+        if isinstance(value, AnyArray | np.generic | float | int) and np.size(value) == 1:
             return jnp.asarray(value, pred.dtype).reshape(())
         return value
 

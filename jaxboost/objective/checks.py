@@ -131,11 +131,7 @@ def check_newton(objective: Objective, scores: Array) -> None:
             "JAX has no Hessian for this loss, which step='newton' needs. Use step='auto'."
         )
     curved = _has_curvature(objective, scores)
-    if (
-        not is_traced(curved)
-        and not curved
-        and np.asarray(evaluate_rows(objective, scores)[1]).any()
-    ):
+    if not (is_traced(curved) or curved) and np.asarray(evaluate_rows(objective, scores)[1]).any():
         raise ValueError(
             "The loss has no positive curvature in any row, so step='newton' cannot move. "
             "Use step='auto'."
@@ -167,9 +163,7 @@ def _filled(objective: Objective, is_gap: Callable[..., Any], pick: np.ufunc) ->
 
 
 def blame_non_finite(
-    objective: Objective,
-    data: Data,
-    find_broken: Callable[[Objective], Bool[np.ndarray, " n"]],
+    objective: Objective, data: Data, find_broken: Callable[[Objective], Bool[np.ndarray, " n"]]
 ) -> None:
     """Raise if a NaN or an infinity in the inputs is what breaks the loss."""
     broken, used = find_broken(objective), objective.batches[0].inputs
@@ -281,7 +275,7 @@ def check_progress(
     n_rounds: int,
     in_order: Callable[..., Any],
 ) -> None:
-    """`start` are the scores before the first round. See `Setup.in_order`."""
+    """`start` are the scores before the first round. See `Training.in_order`."""
     total = float(total_loss(objective, scores))
     if np.isfinite(total):
         _refuse_runaway(objective, start, scores, total, n_rounds)

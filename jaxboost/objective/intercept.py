@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxboost.config import Params
 from jaxboost.data.dataset import Data
 from jaxboost.losses import Likelihood, Loss
 from jaxboost.objective import checks
@@ -26,7 +27,7 @@ from jaxboost.runtime.threads import in_threads
 
 _PERTURBATION = 1e-2
 _LABELS = 256
-_ALL_LABELS = np.arange(_LABELS)
+_CODES = np.arange(_LABELS)
 _RUN = 1 << 17  # rows
 
 _MAX_SWEEPS = 25
@@ -49,16 +50,10 @@ def choose_perturbation(objective: Objective, margin: Float[Array, "k n"]) -> Fl
 
 
 def choose_intercept(
-    loss: Loss,
-    base_score: Any,
-    objective: Objective,
-    margin: Array,
-    data: Data,
-    shift: Shift,
-    seed: Any,
+    loss: Loss, params: Params, objective: Objective, margin: Array, data: Data, shift: Shift
 ) -> Float[Array, " k"]:
     """`data` is unshifted. A margin overrides the loss's `init`, which knows nothing of it."""
-    k, name = len(margin), "base_score"
+    k, name, base_score, seed = len(margin), "base_score", params.base_score, params.random_state
     if base_score is None and loss.init is not None and data.base_margin is None:
         base_score, name = _call_init(loss.init, data.y), "The loss's init"
     if base_score is not None:
@@ -66,7 +61,9 @@ def choose_intercept(
     guesses = _guesses(shift.apply(data).y)
     if data.base_margin is None and not shift.y.any():
         objective, margin = _by_label(objective, data, k) or (objective, margin)
-    intercept = find_intercept(objective, margin, guesses, seed, isinstance(loss, Likelihood))
+    mixed = isinstance(loss, Likelihood)
+    found = _search(*lax.stop_gradient((objective, margin, guesses)), seed, mixed)
+    intercept = as_root(_total_slopes, _solve, found, (objective, margin))
     singular = choose_perturbation(objective, margin) > 0
     intercept = jnp.where(singular, 0, intercept) if objective.coupled else intercept
     checks.check_bounded(objective, margin, intercept)
@@ -79,17 +76,13 @@ def _by_label(objective: Objective, data: Data, k: int) -> tuple[Objective, Arra
     y: Any = data.y
     if objective.coupled or list(batch.inputs) != ["y"] or np.ndim(y) != 1:
         return None
-    if (
-        is_traced((objective, y))
-        or len(y) <= _LABELS
-        or not np.isin(y[:_LABELS], _ALL_LABELS).all()
-    ):
+    if is_traced((objective, y)) or len(y) <= _LABELS or not np.isin(y[:_LABELS], _CODES).all():
         return None
     counts = in_threads(partial(_weigh_labels, y, data.weight), len(y), _RUN)
     if any(count is None for count in counts):
         return None
     weight = np.sum(counts, axis=0)
-    labels = np.where(weight > 0, _ALL_LABELS, np.argmax(weight)).astype(batch.inputs["y"].dtype)
+    labels = np.where(weight > 0, _CODES, np.argmax(weight)).astype(batch.inputs["y"].dtype)
     batches = (batch._replace(inputs={"y": labels}),)
     few = replace(objective, batches=batches, weight=as_real(weight), sample=None, identity=None)
     return jax.device_put((few, as_real(np.zeros((k, _LABELS)))))
@@ -133,21 +126,6 @@ def _guesses(y: Any) -> Float[Array, " guesses"]:
     return as_real([0, xp.sort(xp.nan_to_num(sample))[len(sample) // 2], 1, 0.5])
 
 
-def find_intercept(
-    objective: Objective,
-    margin: Float[Array, "k n"],
-    guesses: Float[Array, " guesses"],
-    seed: Any,
-    mixed: bool,
-) -> Float[Array, " k"]:
-    """Start from one of `guesses`, the first of which is zero, and descend.
-
-    `mixed` says that the outputs are known to be of different kinds.
-    """
-    constant = _search(*lax.stop_gradient((objective, margin, guesses)), seed, mixed)
-    return as_root(_total_slopes, _solve, constant, (objective, margin))
-
-
 def _total_slopes(constant: Float[Array, " k"], arguments: tuple[Objective, Array]) -> Array:
     """What the search brings to zero, in a form that has derivatives."""
     objective, margin = arguments
@@ -176,6 +154,7 @@ def _solve(product: Any, change: Float[Array, " k"], arguments: tuple[Objective,
 
 
 def _search(objective: Objective, margin: Array, guesses: Array, seed: Any, mixed: bool) -> Array:
+    """Descend from the best guess. `mixed` outputs are known to be of different kinds."""
     start = _best_guess(objective, margin, guesses)
     if len(margin) == 1 and objective.coupled and _is_flat(objective, moved_by(margin, start)):
         return start  # which spares compiling the search

@@ -37,8 +37,9 @@ class Batch(NamedTuple):
     fn: Traced  # `fn(pred, inputs, params)` for one call, with `pred` as `(outputs, ...)`
     curvature: Traced | None  # the function whose Hessian is used, if JAX has one for it
     inputs: dict[str, Shaped[AnyArray, "calls ..."]]  # `y`, and what else the loss names
-    rows: Int[AnyArray, "calls places"] | None = None  # for groups, the row in each place
-    real: Bool[AnyArray, " calls"] | None = None  # for groups, the calls that are not padding
+    # These two are empty for a loss of one row.
+    rows: Int[AnyArray, "calls places"] = np.zeros(0, np.int32)  # the row in each place of a group
+    real: Bool[AnyArray, " calls"] = np.zeros(0, bool)  # the groups that are not padding
 
 
 @register_dataclass
@@ -77,8 +78,8 @@ class Objective:
         mask = self.sample_inputs["mask"]
         like = next(b for b in self.batches if b.inputs["mask"].shape[1] == mask.shape[1])
         places = jnp.arange(mask.size).reshape(mask.shape)
-        batch = like._replace(
-            inputs=self.sample_inputs, rows=places, real=jnp.ones(len(mask), bool)
+        batch = Batch(
+            like.fn, like.curvature, self.sample_inputs, places, jnp.ones(len(mask), bool)
         )
         identity = None if self.identity is None else self.identity[rows]
         weight = self.weight[rows] * mask.ravel()
@@ -99,7 +100,7 @@ class Objective:
     def _terms(self, batch: Batch, scores: Array, curvature: bool) -> Array:
         fn: Any = batch.curvature if curvature else batch.fn
         if self.scope == "all":
-            rows = slice(self.whole_size) if batch.rows is None else batch.rows
+            rows = batch.rows if batch.rows.size else slice(self.whole_size)
             return fn(scores[:, rows], batch.inputs, self.params)[None]
         if self.scope == "group":
             return _total_of_groups(fn, batch, scores, self.params)
@@ -137,7 +138,7 @@ class Objective:
 
 
 def _has_many_pairs(batch: Batch) -> bool:
-    size, calls = math.prod(batch.fn.largest_array()), 1 if batch.real is None else len(batch.real)
+    size, calls = math.prod(batch.fn.largest_array()), len(batch.real) or 1
     pred = batch.fn.program.input_shapes()[1][0]
     return size >= _PAIRS_PER_SCORE * pred.size and size * calls >= MANY_PAIRS
 
@@ -158,7 +159,7 @@ def off_zero(scores: Array) -> Array:
     return scores + jnp.where(scores == 0, _OFF_ZERO, 0).astype(scores.dtype)
 
 
-def finite_or_zero(values: Array) -> Array:
+def finite_or_zero(values: AnyArray) -> Array:
     """Replace NaN and infinities with zero. A saturated row often has a derivative of 0 × inf."""
     return jnp.where(jnp.isfinite(values), values, 0)
 
@@ -192,14 +193,14 @@ def by_position(n_rows: int) -> UInt32[Array, " n"]:
 
 @cached_jit()
 def perturb(
-    scores: Float[Array, "k n"], size: Any, identity: UInt32[Array, " n"] | None, seed: Any
+    scores: Float[Array, "k n"], size: Any, identity: UInt32[AnyArray, " n"] | None, seed: Any
 ) -> Float[Array, "k n"]:
     """Add noise of that size to the scores."""
     return scores + size * noise(identity, seed, scores)
 
 
 def noise(
-    identity: UInt32[Array, " n"] | None, seed: Any, like: Float[Array, "k n"]
+    identity: UInt32[AnyArray, " n"] | None, seed: Any, like: Float[Array, "k n"]
 ) -> Float[Array, "k n"]:
     """Uniform between -1 and 1. Without identities, rows are told apart by position."""
     rows = by_position(like.shape[1]) if identity is None else identity

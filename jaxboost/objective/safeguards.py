@@ -65,13 +65,12 @@ class Derivatives(NamedTuple):
     scale: RowScale
     guards: Safeguards
     n_rows: Float[AnyArray, ""]  # of positive weight
-    trial_due: Bool[Array, ""]  # whether to try the Newton step on the true loss
+    trial_due: Bool[AnyArray, ""]  # whether to try the Newton step on the true loss
 
     def of_outputs(self, first: Int[Array, ""], width: int) -> "Derivatives":
         """The part that one tree fits."""
-        parts = self._replace(objective=None, scores=None, output=None)
-        parts = jax.tree.map(lambda a: take_outputs(a, first, width) if a.ndim else a, parts)
-        return parts._replace(objective=self.objective, scores=self.scores, output=first)
+        parts = jax.tree.map(lambda a: take_outputs(a, first, width) if a.ndim else a, self[3:])
+        return Derivatives(self.objective, self.scores, first, *parts)
 
 
 def take_outputs(values: Array, first: Any, width: int, axis: int = 0) -> Array:
@@ -88,7 +87,7 @@ def safeguard(
     rate: Float[Array, " k"],
     guards: Safeguards,
     n_rows: Float[AnyArray, ""],
-    age: Int[Array, ""],
+    age: Int[AnyArray, ""],
 ) -> Derivatives:
     """The derivatives that `step=method` uses, `age` rounds after this loss's first."""
     if len(g) > 1:  # an output that does not learn should not choose splits
@@ -98,7 +97,7 @@ def safeguard(
         due = (age % _PERIOD == 0) | (age & (age - 1) == 0)
         guards = lax.cond(due, measure, lambda *_: guards, objective, scores, guards)
     if method == "auto":
-        split_g, h = _floor_and_round_off(objective, scores, g, h, guards)
+        split_g, h = _floor_and_round_off(_Point(objective, scores, g, h), guards)
     elif method == "gradient":  # least squares on g, in which an average row's step is two reaches
         weight = objective.weight
         h = ratio(jnp.abs(g).sum(axis=1), 2 * guards.reach * weight.sum())[:, None] * weight
@@ -106,6 +105,13 @@ def safeguard(
     guards = guards._replace(peak_null_gain=jnp.maximum(guards.peak_null_gain, scale.null_gain))
     trial_due = (age % (2 * _PERIOD) == 0) | (age == _PERIOD // 4)  # it is a pass over all rows
     return Derivatives(objective, scores, 0, g, split_g, h, rate, scale, guards, n_rows, trial_due)
+
+
+def update_safeguards(used: Derivatives, gain: Array, searched: Array, copies: int) -> Safeguards:
+    """After a round whose trees, `copies` for each output, had this total gain."""
+    possible = used.scale.null_gain.sum() * used.n_rows * copies
+    unfitted = lax.stop_gradient(jnp.maximum(1 - ratio(gain, possible), 0)).astype(used.g.dtype)
+    return used.guards._replace(needs_line_search=searched, unfitted=unfitted)
 
 
 def _row_scale(objective: Objective, g: Float[Array, "k n"], h: Float[Array, "k n"]) -> RowScale:
@@ -131,7 +137,7 @@ class _Point(NamedTuple):
     h: Float[Array, "k n"]
 
     def slopes(
-        self, distance: Float[Array, "k #n"], moved: Bool[Array, " k"]
+        self, distance: Float[AnyArray, "k #n"], moved: Bool[AnyArray, " k"]
     ) -> Float[Array, "k n"]:
         """After moving some outputs of every row downhill."""
         direction = -jnp.sign(self.g) * moved[:, None]
@@ -185,15 +191,9 @@ def _survey(point: _Point, guess: Float[Array, " k"]) -> tuple[Array, Array, Arr
     return reach.sum(axis=0), quadratic.any(axis=0), kinked.any(axis=0)
 
 
-def _floor_and_round_off(
-    objective: Objective,
-    scores: Float[Array, "k n"],
-    g: Float[Array, "k n"],
-    h: Float[Array, "k n"],
-    guards: Safeguards,
-) -> tuple[Float[Array, "k n"], Float[Array, "k n"]]:
+def _floor_and_round_off(point: _Point, guards: Safeguards) -> tuple[Float[Array, "k n"], ...]:
     """The gradient to choose splits by, and the curvature for both splits and leaves."""
-    reach, kinked = guards.reach[:, None], guards.kinked[:, None]
+    (objective, _, g, h), reach, kinked = point, guards.reach[:, None], guards.kinked[:, None]
     floor = jnp.abs(g) * (1 / (_REACHES_PER_STEP * reach))
     h = jnp.where(guards.quadratic[:, None] & (h > 0), h, jnp.maximum(h, floor))
     if objective.coupled:
@@ -202,7 +202,7 @@ def _floor_and_round_off(
     def round_off_kinks() -> tuple[Array, Array]:
         # A kinked loss's gradient does not say how far a row has to go. Rows near their minimum
         # should count for little, and those far from it should be free to move a long way.
-        distance = undifferentiated(_own_distances, _Point(objective, scores, g, h), guards)
+        distance = undifferentiated(_own_distances, point, guards)
         length = jnp.hypot(distance, _KINK_WIDTH)
         floored = h * (_REACHES_PER_STEP * reach) <= 1.001 * jnp.abs(g)
         secant = h * jnp.minimum(1, _REACHES_PER_STEP / (2 * length))

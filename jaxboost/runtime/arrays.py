@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import field
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.core
@@ -14,7 +14,7 @@ from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Bool, Float, Int
 from numba.extending import overload, register_jitable
 
-AnyArray: TypeAlias = Array | np.ndarray
+AnyArray = Array | np.ndarray
 Scalar = Float[Array, ""]
 Vector = Float[Array, " k"]  # of one row's outputs
 Column = Float[Array, " n"]  # with a value for each row
@@ -114,7 +114,7 @@ def bisect(
     return lax.while_loop(lambda bounds: jnp.any(bounds[0] < bounds[1]), halve, (low, high))[0]
 
 
-def owners(start: Int[Array, " runs+1"], size: int) -> Int[Array, " size"]:
+def owners(start: Int[AnyArray, " runs+1"], size: int) -> Int[Array, " size"]:
     """The run that each position of a ragged axis belongs to. Padding goes to the last."""
     positions = jnp.arange(size, dtype=start.dtype)
     runs = jnp.searchsorted(start, positions, side="right", method="scan_unrolled") - 1

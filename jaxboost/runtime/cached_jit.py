@@ -32,11 +32,11 @@ from jaxboost.runtime.threads import thread_count
 
 _SOURCES = files.digest_of_sources("**/*.py")  # now, as the files may change while this runs
 
-# In jaxlib 0.10 to 0.12, a program that came from JAX's own persistent cache is serialized without
+# In jaxlib 0.12, a program that came from JAX's own persistent cache is serialized without
 # its machine code. So once that cache has served this process, nothing more is written.
 _JAX_CACHE_HITS: set[str] = set()
 
-# Measured on jax 0.10 to 0.12. These are no stable API, so later versions do not get them.
+# Measured on jax 0.12. These are no stable API, so later versions do not get them.
 TUNING = {
     "xla_cpu_experimental_ynn_fusion_type": "",  # that library is slow to sum over a few outputs
     "xla_cpu_prefer_vector_width": 512,
@@ -182,7 +182,7 @@ def _load(payload: bytes, arguments: Any) -> Any:
 def guard_memory_maps() -> None:
     """Drop JAX's compiled programs if they crowd the process. They compile again when needed.
 
-    In jax 0.10 to 0.12 a training loop takes up to a thousand memory maps, Linux allows a process
+    In jax 0.12 a training loop takes up to a thousand memory maps, Linux allows a process
     65,530, and XLA crashes at that limit.
     """
     global _last_count

@@ -21,7 +21,7 @@ _TRIAL = np.arange(6, dtype=np.int32).reshape(2, 3)
 _HANDLERS: list[Any] = []  # XLA never lets go of one
 
 
-def _struct(**fields: Any) -> Any:
+def _struct(**fields: Any) -> type[Any]:
     """Each starts with its own size, and may have more fields at its end."""
     return type("Struct", (Structure,), {"_fields_": [("size", c_size_t), *fields.items()]})
 
@@ -57,7 +57,7 @@ def check() -> tuple[int, int]:
     """The version for a handler to state. It raises an error if XLA's frame is not as above."""
     # The trial compiles a program, which a process with all others on disk would have to wait for.
     path = files.program_path(repr((jaxlib.__version__, jaxlib.__file__, SOURCES)))
-    if not (version := path and files.read_program(path)):
+    if not (version := files.read_program(path) if path else None):
         with ThreadPoolExecutor(1) as thread:  # which is outside any transformation or mesh
             version = bytes(thread.submit(_make_trial_call).result())
         if path:

@@ -77,9 +77,10 @@ _needs_cpu = only_on(
 
 def empty(shape: tuple[int, ...], dtype: Any) -> Any:
     """Describe a result of a task. It starts out uninitialised."""
-    if dtype in ("int64", "float64"):
-        return Wide(jax.ShapeDtypeStruct((*shape, 2), np.uint32), dtype)
-    return jax.ShapeDtypeStruct(shape, dtype)
+    words: Any = jax.ShapeDtypeStruct((*shape, 2), np.uint32)
+    return (
+        Wide(words, dtype) if dtype in ("int64", "float64") else jax.ShapeDtypeStruct(shape, dtype)
+    )
 
 
 def run(task: Any, threads: Any, reads: tuple, updates: tuple = (), writes: tuple = ()) -> tuple:

@@ -56,8 +56,7 @@ class Traced:
     program: Program = static()
 
     def __call__(self, *args: Any) -> Any:
-        jaxpr: Any = self.program.jaxpr  # in jax 0.10 it has a class of its own, but works alike
-        results = jax.core.eval_jaxpr(jaxpr, self.constants, *jax.tree.leaves(args))
+        results = jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(self.program.results), results)
 
     def largest_array(self) -> tuple[int, ...]:

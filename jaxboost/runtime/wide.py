@@ -85,7 +85,7 @@ def sortable(bits: Any, largest: Any) -> Any:
     return select(bits < 0, bits ^ largest, bits)
 
 
-def sortable_words(high: UInt32[Array, "..."], *low: UInt32[Array, "..."]) -> list[Array]:
+def sortable_words(high: UInt32[AnyArray, "..."], *low: UInt32[AnyArray, "..."]) -> list[Array]:
     """The same for a float in unsigned words, the most significant first."""
     negative = high >= _SIGN
     return [jnp.where(negative, ~high, high | _SIGN), *(jnp.where(negative, ~w, w) for w in low)]

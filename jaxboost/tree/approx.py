@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxboost.data.bins import Bins
-from jaxboost.runtime.arrays import bisect, owners
+from jaxboost.runtime.arrays import AnyArray, bisect, owners
 from jaxboost.runtime.devices import ROWS
 from jaxboost.tree.protocol import Kernels
 
@@ -54,8 +54,8 @@ def _weigh_bins(
 ) -> Float[Array, " bins"]:
     cells, first = bins.cells, bins.layout.start[:-1]
 
-    def weigh(owner: Array, values: Array, size: int) -> Array:  # over all shards, if there are any
-        return kernels.leaf_sums(owner.astype(jnp.int32), (values[None],), size)[0][:, 0]
+    def weigh(owner: AnyArray, values: Array, size: int) -> Array:  # over all shards, if any
+        return kernels.leaf_sums(jnp.asarray(owner, jnp.int32), (values[None],), size)[0][:, 0]
 
     if bins.sparse:
         rows = owners(cells.row_start, len(cells.entries))

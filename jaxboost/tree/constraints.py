@@ -87,7 +87,7 @@ def child_bounds(
 
 
 def monotone_bounds(
-    left: Int[Array, " nodes"], direction: Int[Array, "nodes k"], means: Float[Array, "nodes k"]
+    left: Int[AnyArray, " nodes"], direction: Int[Array, "nodes k"], means: Float[Array, "nodes k"]
 ) -> Float[Array, "nodes 2 k"]:
     """Bounds that make leaves of any values monotone, from the mean leaf under each node."""
     children = child_places(left, len(left))

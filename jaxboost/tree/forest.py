@@ -43,12 +43,10 @@ def unstack(stacked: Forest) -> Forest:
     """Turn forests of one shape, stacked on a new first axis, into one that keeps their padding."""
     xp = np if isinstance(stacked.root, np.ndarray) else jnp
     order = xp.arange(len(stacked.root), dtype=np.int32)[:, None]
-    category_set = stacked.nodes.category_set
-    category_set = xp.where(
-        category_set < 0, -1, category_set + order * stacked.category_sets.shape[1]
-    )
-    root = stacked.root + order * category_set.shape[1]
-    shifted = stacked._replace(nodes=stacked.nodes._replace(category_set=category_set), root=root)
+    own = stacked.nodes.category_set
+    own = xp.where(own < 0, -1, own + order * stacked.category_sets.shape[1])
+    root = stacked.root + order * own.shape[1]
+    shifted = stacked._replace(nodes=stacked.nodes._replace(category_set=own), root=root)
     return jax.tree.map(lambda a: a.reshape(a.shape[0] * a.shape[1], *a.shape[2:]), shifted)
 
 
@@ -98,10 +96,8 @@ def parents(forest: Forest) -> Int[np.ndarray, " nodes"]:
     return parent
 
 
-def categories_in(category_set: UInt32[np.ndarray, " words"]) -> Int[np.ndarray, " categories"]:
-    return np.flatnonzero(
-        np.unpackbits(category_set.astype("<u4").view(np.uint8), bitorder="little")
-    )
+def categories_in(words: UInt32[AnyArray, " words"]) -> Int[np.ndarray, " categories"]:
+    return np.flatnonzero(np.unpackbits(np.array(words, "<u4").view(np.uint8), bitorder="little"))
 
 
 def along_paths(forest: Forest, combine: np.ufunc, values: np.ndarray) -> np.ndarray:

@@ -30,7 +30,7 @@ class _Task(NamedTuple):
     bins: Bins
     g: Float[Array, "k n"]
     h: Float[Array, "k n"]
-    sampled: Bool[AnyArray, " n"]
+    sampled: Bool[Array, " n"]
     split_params: SplitParams
     interactions: Bool[Array, "lists features"]
     params: Params
@@ -62,7 +62,9 @@ def grow(
         mass = ratio(jnp.abs(derivatives.h), split_params.mean_hessian[:, None]).sum(axis=0)
         bins = propose_bins(kernels, bins, lax.stop_gradient(mass), params.max_bin)
     g, h = sample.weigh(derivatives.split_g), sample.weigh(derivatives.h)
-    task = _Task(bins, g, h, sample.chosen, split_params, jnp.asarray(interactions), params, key)
+    task = _Task(
+        bins, g, h, jnp.asarray(sample.chosen), split_params, jnp.asarray(interactions), params, key
+    )
     # On a mesh every shard grows the same tree, from histograms of all the rows.
     rows = _Task._make([bins.partition_spec(), COLUMNS, COLUMNS, ROWS, *[WHOLE] * 4])
     tree, leaf = undifferentiated(kernels.on_shards(_grow, (rows,), (WHOLE, ROWS)), task)
@@ -75,7 +77,7 @@ def _grow(kernels: Kernels, task: _Task) -> tuple[TreeStructure, Int[Array, " n"
     bins, params = task.bins, task.params
     sizes = structure.tree_sizes(params, bins, len(task.g), kernels.count_shards())
     max_depth = params.max_depth or sizes.nodes
-    tree_key, depth_key, node_key = jax.random.split(task.key, 3)
+    tree_key, *keys = jax.random.split(task.key, 3)
     features = sample_features(tree_key, params.colsample_bytree, jnp.ones(bins.n_features, bool))
 
     def unfinished(growth: _Growth) -> Array:
@@ -91,7 +93,7 @@ def _grow(kernels: Kernels, task: _Task) -> tuple[TreeStructure, Int[Array, " n"
             size=jnp.sum((node < tree.size) & (tree.depth[node] < max_depth), dtype=jnp.int32),
             final=tree.depth[node] + 1 >= max_depth,
             bounds=tree.bounds[node],
-            allowed=_allowed(task, growth, node, features, depth_key, node_key),
+            allowed=_allowed(task, growth, node, features, keys),
         )
         # Sum g and h by bin (kernels/xla/histograms.py), and try every cut (kernels/xla/split.py).
         work, histograms = kernels.histograms(bins, growth.work, window)
@@ -130,12 +132,7 @@ def _root(kernels: Kernels, task: _Task, sizes: Sizes) -> _Growth:
 
 
 def _allowed(
-    task: _Task,
-    growth: _Growth,
-    node: Int[Array, " w"],
-    features: Bool[Array, " f"],
-    depth_key: Array,
-    node_key: Array,
+    task: _Task, growth: _Growth, node: Int[Array, " w"], features: Bool[Array, " f"], keys: list
 ) -> Bool[Array, "#w f"]:
     """The features that each node may split on."""
 
@@ -146,7 +143,7 @@ def _allowed(
             lambda i, among: sample_features(jax.random.fold_in(key, i), fraction, among)
         )(by, jnp.broadcast_to(allowed, (len(node), len(features))))
 
-    depth = growth.tree.depth[node]
+    depth, (depth_key, node_key) = growth.tree.depth[node], keys
     allowed = narrow(features[None], depth_key, depth, task.params.colsample_bylevel)
     allowed = narrow(allowed, node_key, node, task.params.colsample_bynode)
     if not len(task.interactions):
@@ -209,9 +206,7 @@ def _prune(
     alive = (node == 0) | (kept[jumps[0]] & (node < tree.size))
 
     number, size = jnp.cumsum(alive, dtype=jnp.int32) - 1, alive.sum(dtype=jnp.int32)
-    home = structure.sum_above(
-        jumps, number * (alive & ~kept)
-    )  # each path has one of the new leaves
+    home = structure.sum_above(jumps, number * (alive & ~kept))  # each path has one new leaf
     (survivors,) = jnp.nonzero(alive, size=len(left))
     tree = tree._replace(size=size, left=jnp.where(kept, number[left], 0))
     tree = jax.tree.map(lambda a: a[survivors] if a.ndim else a, tree)

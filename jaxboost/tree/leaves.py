@@ -113,10 +113,10 @@ def fit_leaves(
 
 
 def gather_values(
-    value: Float[Array, "nodes w"], leaf: Int[Array, " n"], output: Any, k: int
+    value: Float[AnyArray, "nodes w"], leaf: Int[Array, " n"], output: Any, k: int
 ) -> Float[Array, "k n"]:
     """What a tree adds to each row's scores."""
-    value = lax.optimization_barrier(value)  # or XLA works it out again for every row
+    value = lax.optimization_barrier(jnp.asarray(value))  # or XLA works it out for every row
     update = value.T.at[:, leaf].get(mode="promise_in_bounds", wrap_negative_indices=False)
     return update if len(update) == k else jnp.where(jnp.arange(k)[:, None] == output, update, 0)
 
@@ -128,7 +128,7 @@ def _count_rows(
     weight = leaves.objective.weight
     return lax.cond(
         derivatives.guards.kinked.any(),
-        lambda: leaves.add_up(kernels, (weight[None] > 0).astype(weight.dtype))[0],
+        lambda: leaves.add_up(kernels, jnp.asarray(weight[None] > 0, weight.dtype))[0],
         lambda: ratio(leaves.total_h, derivatives.scale.mean_hessian).mean(axis=1, keepdims=True),
     )
 
@@ -306,7 +306,7 @@ def _smooth_slope(kernels: Kernels, multiple: Array, arguments: tuple) -> Array:
 def _penalty_slope(leaves: _Leaves, step: Float[Array, "nodes w"], multiple: Array | int) -> Array:
     size, limit = jnp.abs(step), leaves.max_l2_slope
     l2_slope = leaves.l2 * size * jnp.reshape(multiple, (-1, 1))
-    return ((leaves.l1 + jnp.where(l2_slope > limit, limit, l2_slope)) * size).sum(1)
+    return ((jnp.where(l2_slope > limit, limit, l2_slope) + leaves.l1) * size).sum(1)
 
 
 def _by_line(leaves: _Leaves, slopes: Float[Array, " nodes"]) -> Float[Array, " #nodes"]:

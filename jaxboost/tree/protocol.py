@@ -23,9 +23,7 @@ class SplitParams(NamedTuple):
     cover_weight: Float[AnyArray, " k"]  # a child's Hessians, weighted so, must reach `min_cover`
     min_cover: Float[AnyArray, ""]
     min_rows: Float[AnyArray, ""]  # in a child. It is ignored unless rows are counted.
-    category_cost: Float[
-        AnyArray, ""
-    ]  # the gain that a split gives up for each category beyond two
+    category_cost: Float[AnyArray, ""]  # taken from a split's gain for each category beyond two
     # Noise on the scores of a numeric feature's cuts, to choose among them; or empty. Features are
     # then compared on their chosen cuts' true scores.
     jitter: Float[AnyArray, " JITTER_SIZE"]
@@ -36,7 +34,7 @@ class Window(NamedTuple):
     """Consecutive nodes that are searched at once: the root alone, or whole pairs of siblings."""
 
     first: Int[Array, ""]
-    size: Int[Array, ""]  # how many of the `width` places are in use
+    size: Int[Array, ""] | int  # how many of the `width` places are in use
     final: Bool[Array, " width"]  # whether the node's children will go unsearched
     bounds: Float[Array, "width 2 k"]  # the least and greatest leaf values
     allowed: Bool[Array, "#width features"]

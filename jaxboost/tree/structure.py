@@ -24,9 +24,7 @@ class TreeStructure(NamedTuple):
     """A tree as it grows: splits on bins, and no leaf values."""
 
     size: Int[Array, ""]  # the number of nodes in use
-    left: Int[
-        Array, " nodes"
-    ]  # each node's left child, which is odd; or zero, in a leaf or padding
+    left: Int[Array, " nodes"]  # each node's left child, which is odd; zero in a leaf or padding
     depth: Int[Array, " nodes"]
     bounds: Float[Array, "nodes 2 k"]  # each node's least and greatest value
     direction: Int[Array, "nodes k"]  # the sign that the rise from left to right must have, or zero
@@ -54,7 +52,7 @@ class FixedSplits:
     max_nodes: int = static()
 
     def tree(
-        self, kernels: Kernels, number: Int[Array, ""], monotone: AnyArray, params: Params
+        self, kernels: Kernels, number: Int[AnyArray, ""], monotone: AnyArray, params: Params
     ) -> Tree:
         forest, place = jax.tree.map(jnp.asarray, self.forest), jnp.arange(self.max_nodes)
         size, output = forest.size[number, None], forest.output[number, None]
@@ -132,19 +130,19 @@ def to_forest(tree: TreeStructure, layout: Layout, output: Int[Array, ""]) -> Fo
     return Forest(nodes, jnp.zeros(1, jnp.int32), tree.size[None], output[None], splits.categories)
 
 
-def child_places(left: Int[Array, " w"], n_nodes: int) -> Int[Array, "w 2"]:
+def child_places(left: Int[AnyArray, " w"], n_nodes: int) -> Int[Array, "w 2"]:
     """Both children of each node. A leaf gets an index past the end, which a scatter drops."""
     return jnp.where(left[:, None] > 0, left[:, None] + jnp.arange(2), n_nodes)
 
 
-def parent_places(left: Int[Array, " nodes"]) -> Int[Array, " nodes"]:
+def parent_places(left: Int[AnyArray, " nodes"]) -> Int[Array, " nodes"]:
     """Each node's parent. The root and padding get an index past the end."""
     n = len(left)
     node = jnp.arange(n, dtype=left.dtype)
     return jnp.full_like(left, n).at[child_places(left, n)].set(node[:, None], mode="drop")
 
 
-def ancestors(left: Int[Array, " nodes"], max_depth: int) -> list[Int[Array, " nodes"]]:
+def ancestors(left: Int[AnyArray, " nodes"], max_depth: int) -> list[Int[Array, " nodes"]]:
     """Each node's ancestor 1, 2, 4, ... steps up. A `max_depth` of 0 is no limit."""
     jumps = [parent_places(left)]
     while 2 ** len(jumps) <= min(max_depth or len(left), len(left) // 2):

@@ -36,9 +36,8 @@ class LearningRateScheduler(TrainingCallback):
     """As in XGBoost, the rate for an epoch takes effect after it. All are read before training."""
 
     def __init__(self, learning_rates: Callable[[int], float] | Sequence[float]) -> None:
-        self.learning_rates: Any = (
-            learning_rates if callable(learning_rates) else list(learning_rates).__getitem__
-        )
+        rates: Any = learning_rates
+        self.learning_rates = rates if callable(rates) else list(rates).__getitem__
 
 
 class EarlyStopping(TrainingCallback):

@@ -92,27 +92,21 @@ def align(X: Any, own: Schema, model: Schema) -> Any:
         raise ValueError(
             f"The data has {X.shape[1]} columns, but the model was trained on {model.n_features}."
         )
-    known_categories, original = model.categories or [None] * model.n_features, X
-    for j, (categories, known) in enumerate(
-        zip(own.categories or (), known_categories, strict=False)
-    ):
-        if categories == known or sparse.issparse(X) or _are_codes(categories, known, own.names):
+    trained, original = model.categories or [None] * model.n_features, X
+    for j, (found, known) in enumerate(zip(own.categories or (), trained, strict=False)):
+        if found == known or sparse.issparse(X) or _are_codes(found, known, own.names):
             continue
         if np.isnan(X[:, j]).all():
             continue
         if known is None:
             raise ValueError(f"Column {j} is categorical, but held numbers in training.")
-        if categories is None or (
-            known and isinstance(categories[0], str) != isinstance(known[0], str)
-        ):
+        if found is None or (known and isinstance(found[0], str) != isinstance(known[0], str)):
             raise ValueError(
-                f"Column {j} had categories in training, such as {list(known[:3])}. "
+                f"Column {j} was categorical in training, with values like {list(known[:3])}. "
                 "Give it the same type, as with astype('category')."
             )
         code = {category: i for i, category in enumerate(known)}
-        lookup = np.array(
-            [*(code.get(category, np.nan) for category in categories), np.nan], np.float32
-        )
+        lookup = np.array([*(code.get(category, np.nan) for category in found), np.nan], np.float32)
         X = X.copy() if X is original else X
         X[:, j] = lookup[np.nan_to_num(X[:, j], nan=-1).astype(int)]
     return X

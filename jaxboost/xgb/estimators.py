@@ -13,14 +13,8 @@ from scipy import special
 from sklearn.base import ClassifierMixin, RegressorMixin
 
 from jaxboost.data.tables import as_table
+from jaxboost.estimators import labels
 from jaxboost.estimators.base import check_features
-from jaxboost.estimators.labels import (
-    encode_labels,
-    find_classes,
-    most_probable,
-    probabilities,
-    with_probabilities,
-)
 from jaxboost.estimators.parameters import Parameterised
 from jaxboost.losses import Loss, as_loss
 from jaxboost.metrics import Metric
@@ -266,19 +260,19 @@ class XGBClassifier(ClassifierMixin, XGBModel):
     _defaults: ClassVar[dict[str, Any]] = XGBModel._defaults | {"objective": "binary:logistic"}
 
     def _learn_targets(self, y: Any) -> None:
-        classes, declared = find_classes(y), max(2, self._num_class())
+        classes, declared = labels.find_classes(y), max(2, self._num_class())
         if set(classes.tolist()) <= set(range(declared)):
             classes = np.arange(declared).astype(classes.dtype)  # a batch may lack a class
         self.classes_, self.n_classes_ = classes, len(classes)
 
     def _encode(self, y: Any) -> np.ndarray:
-        return encode_labels(y, self.classes_)
+        return labels.encode_labels(y, self.classes_)
 
     def _objective_params(self, objective: Any, dtrain: DMatrix) -> dict[str, Any]:
         objective, k = objective or "binary:logistic", self.n_classes_
         if not isinstance(objective, str):
             rows = dtrain.rows(dtrain.schema).with_parts(y=np.asarray(dtrain.label, np.int32))
-            return {"objective": with_probabilities(as_loss(objective), rows, k)}
+            return {"objective": labels.with_probabilities(as_loss(objective), rows, k)}
         if k > 2 or objective.startswith("multi:"):
             return {"objective": "multi:softprob", "num_class": max(k, self._num_class())}
         return {"objective": objective}
@@ -299,7 +293,7 @@ class XGBClassifier(ClassifierMixin, XGBModel):
         if link is jax.nn.sigmoid and raw.ndim == 2:
             return special.expit(raw)
         k = raw.shape[1] if link is jax.nn.softmax else self.n_classes_
-        return probabilities(link, raw, {}, None, k).astype(np.float32)
+        return labels.probabilities(link, raw, {}, None, k).astype(np.float32)
 
     def predict(
         self,
@@ -316,7 +310,7 @@ class XGBClassifier(ClassifierMixin, XGBModel):
         spec = self.booster_.model.spec
         if spec.n_outputs and spec.link in (None, jax.nn.sigmoid):  # several columns of labels
             return self.classes_.take(p > 0.5)
-        return most_probable(p[:, : self.n_classes_], self.classes_)
+        return labels.most_probable(p[:, : self.n_classes_], self.classes_)
 
     def save_model(self, fname: str | os.PathLike[str]) -> None:
         booster = self.get_booster().copy()

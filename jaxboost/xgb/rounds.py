@@ -93,7 +93,7 @@ def _estimate_start(objective: XGBObjective, rows: Rows, n_outputs: int | None) 
     if objective.start == "search":
         training = init(objective.loss, rows, {}, read_params({}))
         return np.asarray(training.intercept) + training.setup.spec.offset
-    if objective.start == "newton":
+    if isinstance(objective.start, str):  # "newton"
         bound = bind(objective.loss, rows, n_outputs, rows.padded_rows)
         return _newton_step(bound, as_real(np.zeros((n_outputs or 1, rows.padded_rows))))
     return objective.start(rows.y, rows.weight)

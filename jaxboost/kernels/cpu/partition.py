@@ -88,11 +88,8 @@ def prefetch_entries(cells: Any, rows: Any, i: int) -> None:
 
 
 @inline
-def has_category(categories: Any, category: int) -> bool:
-    return (
-        0 <= category < 32 * len(categories)
-        and (categories[U(category >> 5)] >> (category & 31)) & 1 != 0
-    )
+def has_category(words: Any, code: int) -> bool:
+    return 0 <= code < 32 * len(words) and (words[U(code >> 5)] >> (code & 31)) & 1 != 0
 
 
 @inline

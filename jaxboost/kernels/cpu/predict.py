@@ -10,7 +10,7 @@ from jaxboost.runtime.arrays import read_only
 from jaxboost.runtime.intrinsics import clear
 from jaxboost.runtime.numba_jit import U, entry, inline
 from jaxboost.runtime.threads import in_threads, share
-from jaxboost.tree.forest import Forest
+from jaxboost.tree.forest import Forest, Nodes
 
 _BLOCK = 64
 _BATCH_VISITS = 1 << 19
@@ -18,7 +18,7 @@ _BATCH_VISITS = 1 << 19
 
 def host_forest(forest: Forest) -> Forest:
     """The forest as `walk` takes it."""
-    return Forest(type(forest.nodes)(*map(read_only, forest.nodes)), *map(read_only, forest[1:]))
+    return Forest(Nodes._make(map(read_only, forest.nodes)), *map(read_only, forest[1:]))
 
 
 def walk_on_host(
@@ -66,16 +66,14 @@ def goes_right(forest: Forest, matrix: Matrix, node: Any, row: int, plain: bool)
     if plain or nodes.category_set[node] < 0:
         return _above(x, nodes.threshold[node], nodes.missing_left[node])
     category = np.int64(x) if 0 <= x < 2**31 else -1
-    return (
-        has_category(forest.category_sets[U(nodes.category_set[node])], category)
-        == nodes.missing_left[node]
-    )
+    listed = has_category(forest.category_sets[U(nodes.category_set[node])], category)
+    return listed == nodes.missing_left[node]
 
 
 @inline
 def _step(
     forest: Forest, root: int, matrix: Matrix, first: int, at: Any, waiting: Any, plain: bool
-) -> int:
+) -> Any:
     """Move the waiting rows down one node. Those still above a leaf stay, and are counted."""
     left, count = forest.nodes.left, 0
     for j in range(len(waiting)):
@@ -132,7 +130,7 @@ def _walk_top(forest: Forest, tree: int, X: Any, at: Any, complete: bool) -> boo
     inner = 0
     for i in range(len(at)):
         inner |= left[np.uint32(at[U(i)])]
-    return inner != 0
+    return bool(inner)
 
 
 @inline

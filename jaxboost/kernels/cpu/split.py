@@ -7,7 +7,7 @@ import numpy as np
 from jaxboost.data.bins import Bins
 from jaxboost.kernels.cpu import histograms, scan
 from jaxboost.kernels.cpu.histograms import DEDUCTED, LISTED, SUBTRACTED, any_marked, drain, occupy
-from jaxboost.kernels.cpu.scan import AFTER, CUT, FEATURE, MISSING_LEFT, BestSplit, Node, Scratch
+from jaxboost.kernels.cpu.scan import BestSplit, Node, Scratch
 from jaxboost.kernels.cpu.workspace import BEGIN, END, SLOT, TreeData, Workspace, node_size
 from jaxboost.runtime.ffi import empty
 from jaxboost.runtime.intrinsics import clear, flat
@@ -99,11 +99,10 @@ def search_features(
         i = turn ^ (source[turn & ~1] >= SUBTRACTED)  # such a node needs its sibling first
         index, listed, deducts = window.first + i, source[i] == LISTED, source[i ^ 1] == DEDUCTED
         node = Node(index, work.sums[index, 0], packed.unit, window.bounds[i])
-        best = BestSplit(
-            found.score[run, i], found.split[run, i], found.left[run, i], found.categories[run, i]
-        )
+        at = run, i
+        best = BestSplit(found.score[at], found.split[at], found.left[at], found.categories[at])
         own = _own_score(node, params)
-        best.score[0], best.split[FEATURE] = own + ROUNDING * abs(own), -1
+        best.score[0], best.split[scan.FEATURE] = own + ROUNDING * abs(own), -1
         rows = work.rows[work.nodes[index, BEGIN] : work.nodes[index, END]]
         allowed = window.allowed[i if len(window.allowed) > 1 else 0]
         if not listed:
@@ -136,10 +135,8 @@ def search_features(
                 continue
             if sparse:
                 _fill_absent(cells, bins, len(bins) == n_bins, layout.absent[feature], node.total)
-            n_values, categorical = layout.n_values[feature], layout.categorical[feature]
-            scan.scan_feature(
-                cells, bins, feature, n_values, categorical, node, params, scratch, best
-            )
+            kind = layout.n_values[feature], layout.categorical[feature]
+            scan.scan_feature(cells, bins, feature, *kind, node, params, scratch, best)
 
 
 @inline
@@ -190,7 +187,7 @@ def pick_best(
     for i in range(len(splits.gain)):
         index, chosen = window.first + i, -1
         for run in range(len(found.score) if i < window.size else 0):
-            if found.split[run, i, FEATURE] >= 0 and (
+            if found.split[run, i, scan.FEATURE] >= 0 and (
                 chosen < 0 or found.score[run, i, 0] > found.score[chosen, i, 0]
             ):
                 chosen = run
@@ -199,9 +196,9 @@ def pick_best(
         ):
             histograms.release_slot(work, index)
         split, exists = found.split[chosen, i], chosen >= 0
-        splits.feature[i], splits.gain[i] = exists * split[FEATURE], 0
-        splits.cut[i], splits.after[i] = exists * split[CUT], exists * split[AFTER]
-        splits.missing_left[i] = exists * split[MISSING_LEFT]
+        splits.feature[i], splits.gain[i] = exists * split[scan.FEATURE], 0
+        splits.cut[i], splits.after[i] = exists * split[scan.CUT], exists * split[scan.AFTER]
+        splits.missing_left[i] = exists * split[scan.MISSING_LEFT]
         for word in range(splits.categories.shape[1]):
             splits.categories[i, word] = exists * found.categories[chosen, i, word]
         sums = flat(splits.sums[i])

@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Float64, Int, Int32, UInt8, UInt32
 
 from jaxboost.data.bins import Matrix
 from jaxboost.kernels.cpu.predict import add_leaves, descend
+from jaxboost.runtime.arrays import AnyArray
 from jaxboost.runtime.intrinsics import SWEEP_BLOCK, clear, run_tests
 from jaxboost.runtime.numba_jit import U, entry, inline
 from jaxboost.tree.forest import Forest
@@ -51,9 +52,8 @@ def plan_sweep(forest: Forest) -> Plan:
     feature, first_edge, edges, rank = _rank(nodes.feature[a], nodes.threshold[a])
     column, to_right = np.searchsorted(feature, nodes.feature[a]), ~nodes.missing_left[a]
     lanes, lane = np.unique(column << 32 | rank // 255 << 1 | to_right, return_inverse=True)
-    lane_feature, answers, bit = _tabulate(
-        nodes.feature[b], forest.category_sets[nodes.category_set[b]], nodes.missing_left[b]
-    )
+    sets = forest.category_sets[nodes.category_set[b]]
+    lane_feature, answers, bit = _tabulate(nodes.feature[b], sets, nodes.missing_left[b])
     categorical, first_answer = np.unique(lane_feature, return_index=True)
 
     tests = np.zeros((len(node), 4), np.uint32)
@@ -66,9 +66,8 @@ def plan_sweep(forest: Forest) -> Plan:
     base = 255 * (lanes >> 1 & 0x7FFFFFFF).astype(np.int32)
     missing = 255 * (lanes & 1).astype(np.uint8)
     feature = np.concatenate([feature, categorical])
-    return Plan(
-        feature, first_edge, edges, first_lane, base, missing, answers, first_test, tests, exits
-    )
+    by_lane = first_lane, base, missing, answers
+    return Plan(feature, first_edge, edges, *by_lane, first_test, tests, exits)
 
 
 def _tops(forest: Forest) -> tuple[np.ndarray, ...]:
@@ -92,7 +91,7 @@ def _tops(forest: Forest) -> tuple[np.ndarray, ...]:
 
 
 def _rank(
-    feature: Int[np.ndarray, " tests"], threshold: Float[np.ndarray, " tests"]
+    feature: Int[AnyArray, " tests"], threshold: Float[np.ndarray, " tests"]
 ) -> tuple[np.ndarray, ...]:
     """The features, their edges as in `Plan`, and each threshold's rank in its feature."""
     features, column = np.unique(feature, return_inverse=True)
@@ -109,10 +108,8 @@ def _rank(
 
 
 def _tabulate(
-    feature: Int[np.ndarray, " tests"], sets: np.ndarray, missing_left: Bool[np.ndarray, " tests"]
-) -> tuple[
-    Int[np.ndarray, " lanes"], UInt8[np.ndarray, "lanes categories+1"], Int[np.ndarray, " tests"]
-]:
+    feature: Int[AnyArray, " tests"], sets: AnyArray, missing_left: Bool[AnyArray, " tests"]
+) -> tuple[Int[np.ndarray, " lanes"], UInt8[np.ndarray, "lanes c+1"], Int[np.ndarray, " tests"]]:
     """Each categorical lane's feature and answers, and each test's bit among all of theirs."""
     # Row by row: the feature, then a bit for each category and one more, set if it goes right.
     right = np.pad(sets, [(0, 0), (0, 1)]) ^ np.where(missing_left, 0, 2**32 - 1)[:, None]

@@ -8,23 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxboost.data.bins import Bins, Cells, Layout, Matrix
-from jaxboost.kernels.xla import histograms, partition, predict
+from jaxboost.kernels.xla import fixed_point, histograms, partition, predict
 from jaxboost.kernels.xla.bins import assign_bins, bin_of, descend, sends_right
-from jaxboost.kernels.xla.fixed_point import (
-    Axis,
-    Int64,
-    Scale,
-    count_shards,
-    find_scale,
-    histogram_bits,
-)
-from jaxboost.kernels.xla.histograms import (
-    PackedRows,
-    Pool,
-    empty_pool,
-    leaf_sums,
-    window_histograms,
-)
+from jaxboost.kernels.xla.fixed_point import Axis, Int64, Scale
+from jaxboost.kernels.xla.histograms import PackedRows, Pool
 from jaxboost.kernels.xla.partition import Partition, Spans
 from jaxboost.kernels.xla.split import best_splits
 from jaxboost.tree.forest import Forest
@@ -49,7 +36,7 @@ class XlaKernels(Kernels):
         return assign_bins(matrix, layout, n_rows, dtype)
 
     def count_shards(self) -> int:
-        return count_shards(self.axis)
+        return fixed_point.count_shards(self.axis)
 
     def index(self, layout: Layout, cells: Cells, n_real: int) -> None:
         return None
@@ -63,21 +50,23 @@ class XlaKernels(Kernels):
         sizes: Sizes,
     ) -> _State:
         lanes = jnp.concatenate([g, h, sampled[None]] if sizes.count_rows else [g, h])
-        scale = find_scale(jnp.abs(lanes).max(axis=1), self.axis)
-        whole = scale.to_whole(lanes.T, histogram_bits(bins.n_rows, self.axis))
+        scale = fixed_point.find_scale(jnp.abs(lanes).max(axis=1), self.axis)
+        whole = scale.to_whole(lanes.T, fixed_point.histogram_bits(bins.n_rows, self.axis))
         table = PackedRows(histograms.pack_rows(bins), whole)
         root = partition.at_root(sampled, sizes.nodes + sizes.width)
-        return _State(scale, table, root, empty_pool(bins.n_bins, len(lanes), sizes))
+        return _State(scale, table, root, histograms.empty_pool(bins.n_bins, len(lanes), sizes))
 
     def histograms(self, bins: Bins, work: _State, window: Window) -> tuple[_State, Int64]:
         build = partial(self.build, bins, work.table, work.partition.rows)
-        pool, sums = window_histograms(work.pool, work.partition, window, build, self.axis)
+        pool, sums = histograms.window_histograms(
+            work.pool, work.partition, window, build, self.axis
+        )
         return work._replace(pool=pool), sums
 
     def best_splits(
         self, bins: Bins, work: _State, histograms: Int64, window: Window, params: SplitParams
     ) -> tuple[_State, Splits]:
-        bits = histogram_bits(bins.n_rows, self.axis)
+        bits = fixed_point.histogram_bits(bins.n_rows, self.axis)
 
         def to_floats(sums: Int64) -> Array:
             return work.scale.from_whole(sums.to_float(work.scale.power.dtype), bits)
@@ -110,7 +99,7 @@ class XlaKernels(Kernels):
     def leaf_sums(
         self, leaf: Int[Array, " n"], values: tuple[Float[Array, "k n"], ...], n_nodes: int
     ) -> tuple[Float[Array, "nodes k"], ...]:
-        sums = leaf_sums(leaf, jnp.concatenate(values), n_nodes, self.method, self.axis)
+        sums = histograms.leaf_sums(leaf, jnp.concatenate(values), n_nodes, self.method, self.axis)
         return tuple(jnp.split(sums, len(values), axis=1))
 
     def traverse(self, forest: Forest, matrix: Matrix) -> Int[Array, "trees n"]:
@@ -119,15 +108,9 @@ class XlaKernels(Kernels):
     def predict(self, forest: Forest, matrix: Matrix, n_outputs: int) -> Float[Array, "k n"]:
         return predict.predict(forest, matrix, n_outputs)
 
-    def build(
-        self,
-        bins: Bins,
-        table: PackedRows,
-        rows: Int[Array, "2 n"],
-        spans: Spans,
-    ) -> Int64:
+    def build(self, bins: Bins, table: PackedRows, rows: Int[Array, "2 n"], spans: Spans) -> Int64:
         """One shard's `(spans, bins, lanes)` sums. A tuned platform replaces this pass."""
-        bits = histogram_bits(bins.n_rows, self.axis)
+        bits = fixed_point.histogram_bits(bins.n_rows, self.axis)
         return histograms.build(bins, table, bits, rows, spans, self.method)
 
     def separate(

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Int, UInt32
 
 from jaxboost.data.bins import Bins, Cells, Layout, Matrix, count_rows, to_device
 from jaxboost.runtime import wide
-from jaxboost.runtime.arrays import bisect, owners
+from jaxboost.runtime.arrays import AnyArray, bisect, owners
 from jaxboost.tree.protocol import Splits
 
 BLOCK_CELLS = 1 << 24
@@ -51,20 +51,16 @@ def _assign_bins(matrix: Matrix, layout: Layout, n_rows: int, dtype: np.dtype) -
 
 
 def find_entry(
-    entries: Int[Array, " entries"],
-    begin: Int[Array, "..."],
-    end: Int[Array, "..."],
-    low: Int[Array, "..."],
-    high: Int[Array, "..."],
+    entries: Int[AnyArray, " e"], begin: AnyArray, end: AnyArray, low: AnyArray, high: AnyArray
 ) -> tuple[Int[Array, "..."], Bool[Array, "..."]]:
     """In each run of entries, the position of the one from `low` to below `high`, if it has one."""
     begin, end, _ = jnp.broadcast_arrays(begin, end, low)
-    at = bisect(lambda i: entries[i] < low, begin, end)
+    at = bisect(lambda i: jnp.less(entries[i], low), begin, end)
     return at, (at < end) & (entries[at] < high)
 
 
 def has_category(
-    sets: UInt32[Array, "sets words"], index: Int[Array, " n"], category: Int[Array, " n"]
+    sets: UInt32[AnyArray, "sets words"], index: Int[Array, " n"], category: Int[Array, " n"]
 ) -> Bool[Array, " n"]:
     bit = sets[index, category >> 5] >> (category & 31).astype(jnp.uint32) & 1
     return (category >= 0) & (category < 32 * sets.shape[1]) & (bit == 1)

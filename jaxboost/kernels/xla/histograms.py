@@ -73,9 +73,8 @@ def _build(
 
     def add(limbs: Array, read: Callable[[Array], Chunk]) -> Array:
         chunk = read(rows)
-        digits = fixed_point.to_digits(
-            jnp.where(chunk.real[..., None], table.whole[chunk.rows], 0), shifts
-        )
+        whole = jnp.where(chunk.real[..., None], table.whole[chunk.rows], 0)
+        digits = fixed_point.to_digits(whole, shifts)
         if bins.sparse:
             sums = _tally_sparse(bins, chunk, digits, min(tiles * tile * cells, _ENTRIES_PER_PASS))
         else:
@@ -101,10 +100,8 @@ def _tally_dense(
         place = jnp.where(chunk.real[..., None], start[:-1] + b, bins.n_bins)
         return fixed_point.tally_by_scatter(place, digits, bins.n_bins)
     feature, position = owners(start, bins.n_bins), jnp.arange(bins.n_bins, dtype=jnp.int32)
-    sums = fixed_point.tally_by_matmul(b, digits, bins.widest).at[
-        :, feature, position - start[feature]
-    ]
-    return sums.get(mode="fill", fill_value=0)
+    sums = fixed_point.tally_by_matmul(b, digits, bins.widest)
+    return sums.at[:, feature, position - start[feature]].get(mode="fill", fill_value=0)
 
 
 def _tally_sparse(
@@ -160,19 +157,13 @@ def empty_pool(n_bins: int, lanes: int, sizes: Sizes) -> Pool:
 
 
 def window_histograms(
-    pool: Pool,
-    partition: Partition,
-    window: Window,
-    build: Callable[[Spans], Int64],
-    axis: Axis,
+    pool: Pool, partition: Partition, window: Window, build: Callable[[Spans], Int64], axis: Axis
 ) -> tuple[Pool, Int64]:
     """The `(width, bins, lanes)` sums over all shards. `build` sums one shard's spans."""
     place = jnp.arange(len(window.final), dtype=jnp.int32)
     node, used, sibling = window.first + place, place < window.size, place ^ 1
-    parent, length = (
-        partition.parent[node],
-        fixed_point.sum_over_shards(partition.spans.length[node], axis),
-    )
+    parent = partition.parent[node]
+    length = fixed_point.sum_over_shards(partition.spans.length[node], axis)
     larger = (length > length[sibling]) | ((length == length[sibling]) & (place > sibling))
     derived = used & larger & pool.holds(parent)
 

@@ -92,9 +92,8 @@ def _walk(forest: Forest, matrix: Matrix, root: Int[Array, " trees"]) -> Int[Arr
         if not forest.category_sets.size:
             return right
         category_set = nodes.category_set[root + node]
-        against = has_category(
-            forest.category_sets, category_set, wide.truncate(x).astype(jnp.int32)
-        )
+        code = wide.truncate(x).astype(jnp.int32)
+        against = has_category(forest.category_sets, category_set, code)
         return jnp.where(category_set < 0, right, against == missing_left)
 
     at_roots = jnp.zeros((count_rows(matrix), len(root)), jnp.int32)

@@ -11,25 +11,15 @@ from jaxboost.data.bins import Bins
 from jaxboost.kernels.xla.bins import BLOCK_CELLS, map_blocks, sum_by_feature, take_block
 from jaxboost.kernels.xla.fixed_point import Int64
 from jaxboost.runtime.arrays import owners, ratio
-from jaxboost.tree.gain import (
-    RARE_CATEGORY,
-    ROUNDING,
-    category_effect,
-    jitter_place,
-    leaf_score,
-    split_score,
-)
+from jaxboost.tree import gain
 from jaxboost.tree.protocol import SplitParams, Splits, Window
 
+ToFloats = Callable[[Int64], Array]
 _COPIES = 8  # of a block's histograms, in the temporaries
 
 
 def best_splits(
-    bins: Bins,
-    value: Callable[[Int64], Array],
-    histograms: Int64,
-    window: Window,
-    params: SplitParams,
+    bins: Bins, value: ToFloats, histograms: Int64, window: Window, params: SplitParams
 ) -> Splits:
     """`histograms` is `(width, bins, lanes)`, and `value` turns its sums into floats."""
     width, n_bins, lanes = histograms.low.shape
@@ -45,11 +35,7 @@ def best_splits(
 
 
 def _search(
-    bins: Bins,
-    value: Callable[[Int64], Array],
-    histogram: Int64,
-    window: Window,
-    params: SplitParams,
+    bins: Bins, value: ToFloats, histogram: Int64, window: Window, params: SplitParams
 ) -> Splits:
     layout, (width, n_bins, _), k = bins.layout, histogram.low.shape, len(params.l2)
     slot, feature = jnp.arange(width), owners(layout.start, n_bins)
@@ -78,11 +64,11 @@ def _search(
     if len(params.monotone):  # a cut that parts only the missing values has no order to keep
         ordered = (prefix[:, place] + missing[:, f] - total[:, None]).nonzero().any(axis=2)
         direction = params.monotone[f] * ordered[..., None]
-    score = split_score(_pair(left, k), _pair(right, k), terms, direction).sum(-1)
+    score = gain.split_score(_pair(left, k), _pair(right, k), terms, direction).sum(-1)
     if bins.category_words:
         n_categories = sum_by_feature(bins, usable.astype(jnp.int32)) * layout.categorical
         score -= params.category_cost * jnp.maximum(n_categories - 2, 0)[:, f]
-    own = leaf_score(*_pair(value(total[:, None]), k), *terms).sum(-1)
+    own = gain.leaf_score(*_pair(value(total[:, None]), k), *terms).sum(-1)
 
     covers = [(_pair(side, k)[1] * params.cover_weight).sum(-1) for side in (left, right)]
     least = jnp.minimum(*covers)
@@ -91,10 +77,10 @@ def _search(
     if left.shape[-1] > 2 * k:
         valid &= jnp.minimum(left[..., -1], right[..., -1]) >= params.min_rows
     if len(params.jitter):
-        at = jitter_place(window.first + slot[:, None], f, local[:, place])
+        at = gain.jitter_place(window.first + slot[:, None], f, local[:, place])
         jittered = jnp.where(valid, score + params.jitter[at] * ~layout.categorical[f], -jnp.inf)
         valid &= _is_highest(jittered, 2 * f + missing_left, 2 * bins.n_features)
-    valid &= score > own + ROUNDING * jnp.abs(own)
+    valid &= score > own + gain.ROUNDING * jnp.abs(own)
     best = jnp.argmax(jnp.where(valid, score, -jnp.inf), axis=1)
 
     found, f, place = valid[slot, best], f[best], place[best]
@@ -105,6 +91,8 @@ def _search(
     against = own_bins & (beyond == side[:, None]) & layout.categorical[f, None]
     bit = jnp.where(against, jnp.uint32(1) << (local & 31).astype(jnp.uint32), 0)
     categories = jnp.zeros((width, bins.category_words), jnp.uint32)
+    if bins.category_words:
+        categories = categories.at[slot[:, None], local >> 5].add(bit, mode="drop")
     sums = jnp.stack([left[slot, best, : 2 * k], right[slot, best, : 2 * k]], axis=1)
     splits = Splits(
         gain=(score - own)[slot, best],
@@ -112,9 +100,7 @@ def _search(
         cut=local[slot, place],
         after=jnp.where((own_bins & beyond).any(axis=1), after, layout.n_values[f]),
         missing_left=side,
-        categories=categories.at[slot[:, None], local >> 5].add(bit, mode="drop")
-        if categories.size
-        else categories,
+        categories=categories,
         sums=sums.reshape(width, 2, 2, k),
     )
     return Splits(*(jnp.where(found, part.T, jnp.zeros_like(part.T)).T for part in splits))
@@ -140,8 +126,8 @@ def _order_categories(
     """Drop the rare categories. Sort the rest by the output that they explain best."""
     feature, k = owners(bins.layout.start, bins.n_bins), len(params.l2)
     categorical, (g, h) = bins.layout.categorical[feature], _pair(cells, k)
-    usable &= ~categorical | (ratio(h, params.mean_hessian).mean(-1) >= RARE_CATEGORY)
-    effect, explained = category_effect(g, h, *_pair(total[:, None], k), params.mean_hessian)
+    usable &= ~categorical | (ratio(h, params.mean_hessian).mean(-1) >= gain.RARE_CATEGORY)
+    effect, explained = gain.category_effect(g, h, *_pair(total[:, None], k), params.mean_hessian)
     chosen = _best_output(bins, feature, explained * usable[..., None])
     key = jnp.take_along_axis(effect, chosen[:, feature, None], axis=-1)[..., 0]
     key = jnp.where(categorical, jnp.where(usable, key, jnp.inf), 0)
