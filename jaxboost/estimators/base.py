@@ -1,7 +1,7 @@
 """What the regressor, the classifier and the ranker share."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, ClassVar, Self
 
