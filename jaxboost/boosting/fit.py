@@ -31,8 +31,8 @@ from jaxboost.runtime.devices import gather
 from jaxboost.tree.forest import compact, unstack
 from jaxboost.tree.structure import FixedSplits, tree_sizes
 
-# Progress is shown between chunks, and Ctrl-C loses the one that is running. But each maps its
-# memory anew, which on a large table costs as much as a round, so a few rounds may take longer.
+# Progress is shown between chunks, and Ctrl-C loses the one that is running. But each allocates
+# its buffers, which on a large table costs as much as a round, so a few rounds may take longer.
 _CHUNK_SECONDS, _FEW_ROUNDS, _FEW_ROUNDS_SECONDS = 0.5, 64, 3.0
 _CHUNK_ROUNDS, _CHUNK_BYTES, _CHUNK_GROWTH = 128, 1 << 24, 64
 MAX_PADDED_BYTES = 1 << 31

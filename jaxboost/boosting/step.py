@@ -32,35 +32,36 @@ def step(problem: Problem, state: State, rate: Float[Array, " k"]) -> tuple[Stat
     objective, scores = replace(problem.objective, params=state.learned.params), state.scores
     width, n_trees = params.leaf_width(len(rate)), params.trees_per_round(len(rate))
 
-    # 1. Derivatives: each row's gradient and Hessian, made safe for a Newton step.
+    # 1. Each row's gradient and Hessian (objective/derivatives.py), made safe for a Newton step.
     if objective.coupled:
         scores = perturb(scores, state.perturbation, objective.identity, params.random_state)
-    seed = params.random_state + (state.round.astype(jnp.uint32) << 12)
+    seed = params.random_state + (state.round.astype(jnp.uint32) << 12)  # each probe adds its own
     g, h = differentiate(objective, scores, params.hessian != "auto", seed)
-    known = state.guards, problem.n_rows, state.round - problem.first_round
-    derivatives = safeguard(params.step, objective, scores, g, h, rate, *known)
+    guards, n_rows, age = state.guards, problem.n_rows, state.round - problem.first_round
+    derivatives = safeguard(params.step, objective, scores, g, h, rate, guards, n_rows, age)
     if isinstance(X, DesignMatrix):
         return _add_coefficients(problem, state, X, derivatives)
 
     def add_tree(state: State, index: Int[Array, ""]) -> tuple[State, tuple[Forest, Array]]:
-        own = derivatives.of_outputs(index // params.num_parallel_tree * width, width)
+        own = derivatives.of_outputs(index // params.num_parallel_tree * width, width)  # the tree's
         row_key, jitter_key, feature_key = _keys(params.random_state, state.round, index)
         split_params = choose_split_params(params, own, monotone, jitter_key)
         # 2. Sample the rows.
         sample = sample_rows(row_key, params, own.split_g, objective.weight > 0, problem.group)
-        # 3. Grow a tree: histograms of the derivatives, and the splits of the highest gain.
+        # 3. Grow a tree: at each node, sum g and h by bin (kernels/xla/histograms.py) and take the
+        # cut of the highest gain (kernels/xla/split.py). On a CPU their twins in kernels/cpu run.
         if isinstance(X, FixedSplits):
             tree = X.tree(kernels, state.round * n_trees + index, split_params.monotone, params)
         else:
             tree = grow(kernels, X, own, sample, split_params, interactions, params, feature_key)
-        # 4. Leaves: -G/(H+λ) times the rate, with a line search where that step is poor.
-        fitted, searched = fit_leaves(kernels, tree, own, sample, split_params, params)
+        # 4. Leaves: -G/(H+λ) (tree/gain.py) times the rate, or a line search where that is poor.
+        fitted, line_searched = fit_leaves(kernels, tree, own, sample, split_params, params)
         # 5. Update the scores.
-        return _update_scores(problem, state, fitted, tree.leaf), (fitted, searched)
+        return _update_scores(problem, state, fitted, tree.leaf), (fitted, line_searched)
 
-    state, (trees, searched) = lax.scan(add_tree, state, jnp.arange(n_trees, dtype=jnp.int32))
+    state, (trees, line_searched) = lax.scan(add_tree, state, jnp.arange(n_trees, dtype=jnp.int32))
     gain = trees.nodes.gain.sum()
-    guards = update_safeguards(derivatives, gain, searched.any(), params.num_parallel_tree)
+    guards = update_safeguards(derivatives, gain, line_searched.any(), params.num_parallel_tree)
     return _end_round(problem, state._replace(guards=guards), unstack(trees), rate)
 
 

@@ -31,15 +31,15 @@ def differentiate(
     g = None
     if not objective.has_hessian:
         h = jnp.zeros_like(scores)
-    elif k == 1 and not objective.coupled:
+    elif k == 1 and not objective.coupled:  # the usual case: one score for each row
         hessian = jax.hessian(lambda pred, *row: loss(pred[None], *row))
         h = (objective.weight * jax.vmap(hessian, (0, 0, None))(off_zero(scores)[0], *rows))[None]
-    elif parts := separable_parts(objective, k):
+    elif parts := separable_parts(objective, k):  # outputs that are treated alike, as in softmax
         diagonal = jax.vmap(partial(parts.diagonal, loss), (1, 0, None), 1)
         h = objective.weight * diagonal(off_zero(scores), *rows)
-    else:
-        colours = k if exact else min(k, FEW_OUTPUTS)
-        g, h = objective.compute(partial(_probe, objective, colours, seed), scores)
+    else:  # Hessian-vector products, which give the gradient of `loss` on the way
+        n_sets = k if exact else min(k, FEW_OUTPUTS)
+        g, h = objective.compute(partial(_probe, objective, n_sets, seed), scores)
     if g is None or loss.program.jaxpr is not batch.fn.program.jaxpr:
         g = objective.compute(jax.grad(lambda scores: objective.terms(scores).sum()), scores)
     return finite_or_zero(g), finite_or_zero(h)
@@ -57,9 +57,9 @@ def _linearize(objective: Objective, scores: Array) -> tuple[Array, Callable[[Ar
 
 
 def _probe(
-    objective: Objective, colours: int, seed: Any, scores: Float[Array, "k n"]
+    objective: Objective, n_sets: int, seed: Any, scores: Float[Array, "k n"]
 ) -> tuple[Float[Array, "k n"], Float[Array, "k n"]]:
-    """The gradient and the diagonal, from a Hessian-vector product for each colour of outputs.
+    """The gradient and the diagonal, from a Hessian-vector product for each set of outputs.
 
     Where one covers entries that are coupled, random signs make their cross terms cancel in a
     node's sum.
@@ -68,15 +68,15 @@ def _probe(
     repeats = _COUPLED_PROBES if objective.coupled and not objective.is_large else 1
 
     def probe(index: Array, total: Array) -> Array:
-        vector = jnp.broadcast_to(jnp.arange(k)[:, None] % colours == index % colours, scores.shape)
+        vector = jnp.broadcast_to(jnp.arange(k)[:, None] % n_sets == index % n_sets, scores.shape)
         vector = vector.astype(scores.dtype)
-        if objective.coupled or colours < k:
+        if objective.coupled or n_sets < k:
             vector *= jnp.sign(noise(objective.identity, seed + index.astype(jnp.uint32), scores))
         return total + finite_or_zero(vector * product(vector))
 
-    if colours * repeats == 1:  # a loop would store all that the gradient's pass had worked out
+    if n_sets * repeats == 1:  # a loop would store all that the gradient's pass had worked out
         return slope, probe(jnp.int32(0), jnp.zeros_like(scores))
-    return slope, lax.fori_loop(0, colours * repeats, probe, jnp.zeros_like(scores)) / repeats
+    return slope, lax.fori_loop(0, n_sets * repeats, probe, jnp.zeros_like(scores)) / repeats
 
 
 def summed_hessians(

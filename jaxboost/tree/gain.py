@@ -28,7 +28,7 @@ def criterion(g: Any, h: Any, l2: Any) -> Any:
 
 @shared
 def leaf_value(g: Any, h: Any, l1: Any, l2: Any, low: Any, high: Any) -> Any:
-    """The step within bounds that minimises the penalised quadratic model of the loss."""
+    """The Newton step -G/(H+λ), with G soft-thresholded by `l1`, and clipped to the bounds."""
     return clip(ratio(clip(g, -l1, l1) - g, h + l2), low, high)
 
 
@@ -36,7 +36,7 @@ def leaf_value(g: Any, h: Any, l1: Any, l2: Any, low: Any, high: Any) -> Any:
 def leaf_score(g: Any, h: Any, l1: Any, l2: Any, low: Any, high: Any) -> Any:
     """`criterion`, under an L1 penalty and bounds. With neither, the two are the same.
 
-    It scores the gradient whose free step is the leaf's value, and corrects for a bound that binds.
+    With the leaf's value w it scores G' = -w(H+λ) in place of G, and takes off 2(w(G-G') + l1|w|).
     """
     value = leaf_value(g, h, l1, l2, low, high)
     free_g = -value * (h + l2)

@@ -38,10 +38,10 @@ class _Task(NamedTuple):
 
 
 class _Growth(NamedTuple):
-    """Nodes are numbered as they are made. Those from `searched` on have no split yet."""
+    """Nodes are numbered as they are made. Those from `next_node` on have no split yet."""
 
     tree: TreeStructure
-    searched: Int[Array, ""]
+    next_node: Int[Array, ""]
     lists: Bool[Array, "nodes lists"]  # the interaction lists that hold the node's whole path
     above: Int[Array, " nodes"]  # the parent's feature
     work: PyTree  # the kernels' own
@@ -65,9 +65,9 @@ def grow(
     task = _Task(
         bins, g, h, jnp.asarray(sample.chosen), split_params, jnp.asarray(interactions), params, key
     )
-    # On a mesh every shard grows the same tree, from histograms of all the rows.
-    rows = _Task._make([bins.partition_spec(), COLUMNS, COLUMNS, ROWS, *[WHOLE] * 4])
-    tree, leaf = undifferentiated(kernels.on_shards(_grow, (rows,), (WHOLE, ROWS)), task)
+    # On one device this is `_grow(kernels, task)`. On a mesh every shard grows the same tree.
+    specs = _Task._make([bins.partition_spec(), COLUMNS, COLUMNS, ROWS, *[WHOLE] * 4])
+    tree, leaf = undifferentiated(kernels.on_shards(_grow, (specs,), (WHOLE, ROWS)), task)
     forest = structure.to_forest(tree, bins.layout, jnp.asarray(derivatives.output))
     return Tree(forest, leaf, tree.bounds, tree.direction)
 
@@ -82,11 +82,11 @@ def _grow(kernels: Kernels, task: _Task) -> tuple[TreeStructure, Int[Array, " n"
 
     def unfinished(growth: _Growth) -> Array:
         tree = growth.tree
-        shallow = leaf_wise(params) or tree.depth[growth.searched] < max_depth
-        return (growth.searched < tree.size) & (tree.size < sizes.nodes) & shallow
+        shallow = leaf_wise(params) or tree.depth[growth.next_node] < max_depth
+        return (growth.next_node < tree.size) & (tree.size < sizes.nodes) & shallow
 
     def advance(growth: _Growth) -> _Growth:
-        tree, first = growth.tree, growth.searched
+        tree, first = growth.tree, growth.next_node
         node = first + jnp.arange(sizes.width, dtype=jnp.int32)
         window = Window(
             first=first,
@@ -107,8 +107,8 @@ def _grow(kernels: Kernels, task: _Task) -> tuple[TreeStructure, Int[Array, " n"
             found = Splits(*(part[node] for part in tree.splits))
         left = _children(task, tree, node, found, sizes)
         work = kernels.partition(bins, work, node, left * (tree.depth[node] + 1 < max_depth), found)
-        searched = jnp.minimum(first + sizes.width, tree.size)
-        growth = growth._replace(tree=tree, searched=searched, work=work)
+        next_node = jnp.minimum(first + sizes.width, tree.size)
+        growth = growth._replace(tree=tree, next_node=next_node, work=work)
         return _split(task, growth, node, left, found)
 
     growth = lax.while_loop(unfinished, advance, _root(kernels, task, sizes))

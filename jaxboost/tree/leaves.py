@@ -85,9 +85,9 @@ def fit_leaves(
     value = clip(step, bounds[:, 0], bounds[:, 1])
 
     # Rescale it on the true loss, shrink it towards its ancestors', and keep it monotone.
-    searched, changed = jnp.bool_(False), jnp.bool_(tree.refitted)
+    line_searched, changed = jnp.bool_(False), jnp.bool_(tree.refitted)
     if params.step != "newton":
-        multiple, searched = _line_search(kernels, leaves, step, derivatives, params.step)
+        multiple, line_searched = _line_search(kernels, leaves, step, derivatives, params.step)
         changed |= (multiple != 1).any()
         value = jnp.where(changed, clip(step * multiple[:, None], *bounds[0]), value)
     jumps = ancestors(nodes.left, params.max_depth)
@@ -109,7 +109,7 @@ def fit_leaves(
     else:
         cover = jnp.where(nodes.left > 0, nodes.cover, lax.stop_gradient(total_h).sum(axis=1))
         nodes = nodes._replace(value=value, cover=cover)
-    return tree.forest._replace(nodes=nodes), searched
+    return tree.forest._replace(nodes=nodes), line_searched
 
 
 def gather_values(

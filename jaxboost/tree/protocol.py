@@ -96,7 +96,7 @@ class Kernels(Protocol):
     def best_splits(
         self, bins: Bins, work: Any, histograms: Any, window: Window, params: SplitParams
     ) -> tuple[Any, Splits]:
-        """Try every cut of each node's histogram, and keep the one of the highest gain."""
+        """Try every cut of each node's histogram, and keep the best: see `SplitParams.jitter`."""
 
     def partition(
         self, bins: Bins, work: Any, node: Int[Array, " w"], left: Int[Array, " w"], splits: Splits

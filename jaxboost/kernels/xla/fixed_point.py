@@ -185,26 +185,3 @@ def digit_bits(method: str, tile: int) -> int:
     holds them up to 2**24.
     """
     return 31 - log2_ceil(tile) if method == "scatter" else min(9, 25 - log2_ceil(tile))
-
-
-def tally_by_scatter(
-    place: Int[Array, "tiles rows columns"], digits: Int[Array, "tiles rows lanes d"], size: int
-) -> Int[Array, "tiles size lanes d"]:
-    """Add each row's digits at each of its places. Those from `size` on are left out."""
-    tiles, _, *cell = digits.shape
-    first = size * jnp.arange(tiles, dtype=jnp.int32)[:, None, None]
-    place = jnp.where(place < size, first + place, tiles * size)
-    sums = jnp.zeros((tiles * size, *cell), jnp.int32).at[place]
-    sums = sums.add(digits[:, :, None], mode="drop", wrap_negative_indices=False)
-    return sums.reshape(tiles, size, *cell)
-
-
-def tally_by_matmul(
-    place: Int[Array, "tiles rows columns"], digits: Int[Array, "tiles rows lanes d"], size: int
-) -> Int[Array, "tiles columns size lanes d"]:
-    """As `scatter`, but each column has places of its own."""
-    one_hot = (place[..., None] == jnp.arange(size, dtype=jnp.int32)).astype(jnp.bfloat16)
-    sums = jnp.einsum(
-        "trcs,trld->tcsld", one_hot, digits.astype(jnp.bfloat16), preferred_element_type=jnp.float32
-    )
-    return sums.astype(jnp.int32)

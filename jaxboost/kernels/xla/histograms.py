@@ -1,4 +1,9 @@
-"""Sums of gradients and Hessians: over each bin of a node's rows, and over each leaf."""
+"""Sums of gradients and Hessians: over each bin of a node's rows, and over each leaf.
+
+The addition is the first function below, and `window_histograms` is where the grower enters. A
+*lane* is one output's g or h. To be exact, values are rounded to integers and cut into *digits*, so
+small that their sums over a *tile* of rows fit 32 bits. The tiles' sums are then joined in 64.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -24,6 +29,29 @@ _POOL_BYTES = 256 << 20
 
 _SUM_BITS = 79  # a leaf keeps its digits beside one that is many orders heavier
 _LONGEST_TILE = 1 << 20
+
+
+def _tally_by_scatter(
+    place: Int[Array, "tiles rows columns"], digits: Int[Array, "tiles rows lanes d"], size: int
+) -> Int[Array, "tiles size lanes d"]:
+    """The histogram: `sums[bin] += (g, h)` for each row's bins, less those from `size` on."""
+    tiles, _, *cell = digits.shape
+    first = size * jnp.arange(tiles, dtype=jnp.int32)[:, None, None]
+    place = jnp.where(place < size, first + place, tiles * size)
+    sums = jnp.zeros((tiles * size, *cell), jnp.int32).at[place]
+    sums = sums.add(digits[:, :, None], mode="drop", wrap_negative_indices=False)
+    return sums.reshape(tiles, size, *cell)
+
+
+def _tally_by_matmul(
+    place: Int[Array, "tiles rows columns"], digits: Int[Array, "tiles rows lanes d"], size: int
+) -> Int[Array, "tiles columns size lanes d"]:
+    """The same as a one-hot product, for TPUs. Each column has bins of its own."""
+    one_hot = (place[..., None] == jnp.arange(size, dtype=jnp.int32)).astype(jnp.bfloat16)
+    sums = jnp.einsum(
+        "trcs,trld->tcsld", one_hot, digits.astype(jnp.bfloat16), preferred_element_type=jnp.float32
+    )
+    return sums.astype(jnp.int32)
 
 
 class PackedRows(NamedTuple):
@@ -56,10 +84,12 @@ def build(
 ) -> Int64:
     """`(spans, bins, lanes)` sums of `table.whole`, whose size is at most `2**bits`."""
     narrow = not bins.sparse and bins.widest <= MATMUL_PLACES
-    return fixed_point.by_method(method, narrow, partial(_build, bins, table, bits, rows, spans))
+    return fixed_point.by_method(
+        method, narrow, partial(_sum_spans, bins, table, bits, rows, spans)
+    )
 
 
-def _build(
+def _sum_spans(
     bins: Bins, table: PackedRows, bits: int, rows: Int[Array, "2 n"], spans: Spans, method: str
 ) -> Int64:
     lanes, width = table.whole.shape[1], len(spans.length)
@@ -98,9 +128,9 @@ def _tally_dense(
     b = b.reshape(*chunk.rows.shape, -1)[..., : bins.n_features].astype(jnp.int32)
     if method == "scatter":
         place = jnp.where(chunk.real[..., None], start[:-1] + b, bins.n_bins)
-        return fixed_point.tally_by_scatter(place, digits, bins.n_bins)
+        return _tally_by_scatter(place, digits, bins.n_bins)
     feature, position = owners(start, bins.n_bins), jnp.arange(bins.n_bins, dtype=jnp.int32)
-    sums = fixed_point.tally_by_matmul(b, digits, bins.widest)
+    sums = _tally_by_matmul(b, digits, bins.widest)
     return sums.at[:, feature, position - start[feature]].get(mode="fill", fill_value=0)
 
 
@@ -216,7 +246,7 @@ def _add_whole(
         place = jnp.where(first + jnp.arange(chunk) < i * chunk, n_nodes, place)
         place = jnp.pad(place, (0, tiles * tile - chunk), constant_values=n_nodes)
         rows = jnp.pad(rows, [(0, tiles * tile - chunk), (0, 0)]).reshape(tiles, tile, lanes)
-        tally = fixed_point.tally_by_matmul if method == "matmul" else fixed_point.tally_by_scatter
+        tally = _tally_by_matmul if method == "matmul" else _tally_by_scatter
         by_tile = tally(place.reshape(tiles, tile, 1), fixed_point.to_digits(rows, shifts), n_nodes)
         by_tile = Int64.shifted(by_tile.reshape(tiles, n_nodes, lanes, -1), 0)
         return sums + by_tile.reduce(lambda limbs: limbs.sum(0, jnp.uint32), tiles)

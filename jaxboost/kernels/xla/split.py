@@ -19,23 +19,23 @@ _COPIES = 8  # of a block's histograms, in the temporaries
 
 
 def best_splits(
-    bins: Bins, value: ToFloats, histograms: Int64, window: Window, params: SplitParams
+    bins: Bins, to_floats: ToFloats, histograms: Int64, window: Window, params: SplitParams
 ) -> Splits:
-    """`histograms` is `(width, bins, lanes)`, and `value` turns its sums into floats."""
+    """`histograms` is `(width, bins, lanes)`, and `to_floats` turns its sums into floats."""
     width, n_bins, lanes = histograms.low.shape
     allowed = jnp.broadcast_to(window.allowed, (width, bins.n_features))
 
     def of_nodes(first: Any, size: int) -> Splits:
         by_node = histograms, window.final, window.bounds, allowed
         histogram, *own = take_block(by_node, first, size)
-        return _search(bins, value, histogram, Window(window.first + first, size, *own), params)
+        return _search(bins, to_floats, histogram, Window(window.first + first, size, *own), params)
 
     block = BLOCK_CELLS // (_COPIES * n_bins * lanes)
     return map_blocks(of_nodes, width, block, used=window.size)
 
 
 def _search(
-    bins: Bins, value: ToFloats, histogram: Int64, window: Window, params: SplitParams
+    bins: Bins, to_floats: ToFloats, histogram: Int64, window: Window, params: SplitParams
 ) -> Splits:
     layout, (width, n_bins, _), k = bins.layout, histogram.low.shape, len(params.l2)
     slot, feature = jnp.arange(width), owners(layout.start, n_bins)
@@ -44,21 +44,24 @@ def _search(
     total = histogram[:, : bins.widest].only(feature[: bins.widest, None] == 0)
     total = total.reduce(lambda limbs: limbs.sum(1, jnp.uint32), min(bins.widest, n_bins))
     if bins.category_words:
-        usable, order = _order_categories(bins, value(histogram), value(total), usable, params)
+        usable, order = _order_categories(
+            bins, to_floats(histogram), to_floats(total), usable, params
+        )
         histogram, usable = histogram[slot[:, None], order], usable[slot[:, None], order]
         local = local[order]
+    # 1. The sums to the left of each cut, and those of the missing values.
     local, cells = jnp.broadcast_to(local, usable.shape), histogram.only(usable[..., None])
     running = cells.cumsum(axis=1)  # it may wrap around between features, and unwraps here
     prefix = running - (running - cells)[:, layout.start[feature]]
     missing = total[:, None] - prefix[:, layout.start[1:] - 1]
 
-    # Candidates run by feature, then by side for missing values, then by cut. The first wins a tie.
+    # 2. Score candidates, by feature, then side of missing values, then cut. The first wins ties.
     f = jnp.repeat(feature, 2)
     place = jnp.arange(2 * n_bins) - layout.start[f]
     missing_left = place >= layout.start[f + 1]
     place = jnp.where(missing_left, place - jnp.diff(layout.start)[f], place)
     left = prefix[:, place] + missing[:, f].only(missing_left[:, None])
-    left, right = value(left), value(total[:, None] - left)
+    left, right = to_floats(left), to_floats(total[:, None] - left)
     terms = params.l1, params.l2, window.bounds[:, None, 0], window.bounds[:, None, 1]
     direction = 0
     if len(params.monotone):  # a cut that parts only the missing values has no order to keep
@@ -68,8 +71,9 @@ def _search(
     if bins.category_words:
         n_categories = sum_by_feature(bins, usable.astype(jnp.int32)) * layout.categorical
         score -= params.category_cost * jnp.maximum(n_categories - 2, 0)[:, f]
-    own = gain.leaf_score(*_pair(value(total[:, None]), k), *terms).sum(-1)
+    parent = gain.leaf_score(*_pair(to_floats(total[:, None]), k), *terms).sum(-1)
 
+    # 3. Reject those that are not allowed, and take the best of the rest.
     covers = [(_pair(side, k)[1] * params.cover_weight).sum(-1) for side in (left, right)]
     least = jnp.minimum(*covers)
     valid = usable[:, place] & window.allowed[:, f] & (least >= params.min_cover) & (least > 0)
@@ -80,9 +84,10 @@ def _search(
         at = gain.jitter_place(window.first + slot[:, None], f, local[:, place])
         jittered = jnp.where(valid, score + params.jitter[at] * ~layout.categorical[f], -jnp.inf)
         valid &= _is_highest(jittered, 2 * f + missing_left, 2 * bins.n_features)
-    valid &= score > own + gain.ROUNDING * jnp.abs(own)
+    valid &= score > parent + gain.ROUNDING * jnp.abs(parent)
     best = jnp.argmax(jnp.where(valid, score, -jnp.inf), axis=1)
 
+    # 4. Describe the winner.
     found, f, place = valid[slot, best], f[best], place[best]
     any_missing = missing[slot, f].nonzero().any(axis=1)
     side = jnp.where(any_missing, missing_left[best], (covers[0] > covers[1])[slot, best])
@@ -95,7 +100,7 @@ def _search(
         categories = categories.at[slot[:, None], local >> 5].add(bit, mode="drop")
     sums = jnp.stack([left[slot, best, : 2 * k], right[slot, best, : 2 * k]], axis=1)
     splits = Splits(
-        gain=(score - own)[slot, best],
+        gain=(score - parent)[slot, best],
         feature=f,
         cut=local[slot, place],
         after=jnp.where((own_bins & beyond).any(axis=1), after, layout.n_values[f]),
