@@ -43,7 +43,8 @@ def step(problem: Problem, state: State, rate: Float[Array, " k"]) -> tuple[Stat
         return _add_coefficients(problem, state, X, derivatives)
 
     def add_tree(state: State, index: Int[Array, ""]) -> tuple[State, tuple[Forest, Array]]:
-        own = derivatives.of_outputs(index // params.num_parallel_tree * width, width)  # the tree's
+        # g and h of this tree's outputs. Splits use `split_g`, which is g except near a kink.
+        own = derivatives.of_outputs(index // params.num_parallel_tree * width, width)
         row_key, jitter_key, feature_key = _keys(params.random_state, state.round, index)
         split_params = choose_split_params(params, own, monotone, jitter_key)
         # 2. Sample the rows.

@@ -40,6 +40,7 @@ def differentiate(
     else:  # Hessian-vector products, which give the gradient of `loss` on the way
         n_sets = k if exact else min(k, FEW_OUTPUTS)
         g, h = objective.compute(partial(_probe, objective, n_sets, seed), scores)
+    # The gradient, unless those products gave it and were of the loss itself.
     if g is None or loss.program.jaxpr is not batch.fn.program.jaxpr:
         g = objective.compute(jax.grad(lambda scores: objective.terms(scores).sum()), scores)
     return finite_or_zero(g), finite_or_zero(h)

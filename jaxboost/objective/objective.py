@@ -20,7 +20,6 @@ from jaxboost.runtime.arrays import AnyArray, owners, static
 from jaxboost.runtime.cached_jit import cached_jit
 from jaxboost.runtime.jaxprs import Traced
 
-# The usual stable formulas, built from abs and max, differentiate wrongly at exactly zero.
 _OFF_ZERO = 1e-15
 _PAIRS_PER_SCORE = 8
 
@@ -156,6 +155,7 @@ def _total_of_groups(fn: Traced, batch: Batch, scores: Array, params: Any) -> Fl
 
 
 def off_zero(scores: Array) -> Array:
+    """The usual stable formulas, built from abs and max, differentiate wrongly at exactly zero."""
     return scores + jnp.where(scores == 0, _OFF_ZERO, 0).astype(scores.dtype)
 
 

@@ -34,9 +34,9 @@ def leaf_value(g: Any, h: Any, l1: Any, l2: Any, low: Any, high: Any) -> Any:
 
 @shared
 def leaf_score(g: Any, h: Any, l1: Any, l2: Any, low: Any, high: Any) -> Any:
-    """`criterion`, under an L1 penalty and bounds. With neither, the two are the same.
+    """Twice the fall in the objective at the leaf's value w: -(2Gw + (H+λ)w² + 2·l1·|w|).
 
-    With the leaf's value w it scores G' = -w(H+λ) in place of G, and takes off 2(w(G-G') + l1|w|).
+    It is written through `criterion`, which it equals if there is no L1 penalty and no bound.
     """
     value = leaf_value(g, h, l1, l2, low, high)
     free_g = -value * (h + l2)

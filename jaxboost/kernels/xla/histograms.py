@@ -34,7 +34,7 @@ _LONGEST_TILE = 1 << 20
 def _tally_by_scatter(
     place: Int[Array, "tiles rows columns"], digits: Int[Array, "tiles rows lanes d"], size: int
 ) -> Int[Array, "tiles size lanes d"]:
-    """The histogram: `sums[bin] += (g, h)` for each row's bins, less those from `size` on."""
+    """The histogram: `sums[bin] += (g, h)`, as digits. A bin from `size` on is padding."""
     tiles, _, *cell = digits.shape
     first = size * jnp.arange(tiles, dtype=jnp.int32)[:, None, None]
     place = jnp.where(place < size, first + place, tiles * size)

@@ -55,11 +55,11 @@ def _search(
     prefix = running - (running - cells)[:, layout.start[feature]]
     missing = total[:, None] - prefix[:, layout.start[1:] - 1]
 
-    # 2. Score candidates, by feature, then side of missing values, then cut. The first wins ties.
+    # 2. Score the candidates. Each feature's cuts come twice: missing values right, then left.
     f = jnp.repeat(feature, 2)
-    place = jnp.arange(2 * n_bins) - layout.start[f]
-    missing_left = place >= layout.start[f + 1]
-    place = jnp.where(missing_left, place - jnp.diff(layout.start)[f], place)
+    offset = jnp.arange(2 * n_bins) - layout.start[f]
+    missing_left = offset >= layout.start[f + 1]
+    place = jnp.where(missing_left, offset - jnp.diff(layout.start)[f], offset)  # the cut's bin
     left = prefix[:, place] + missing[:, f].only(missing_left[:, None])
     left, right = to_floats(left), to_floats(total[:, None] - left)
     terms = params.l1, params.l2, window.bounds[:, None, 0], window.bounds[:, None, 1]
@@ -73,7 +73,7 @@ def _search(
         score -= params.category_cost * jnp.maximum(n_categories - 2, 0)[:, f]
     parent = gain.leaf_score(*_pair(to_floats(total[:, None]), k), *terms).sum(-1)
 
-    # 3. Reject those that are not allowed, and take the best of the rest.
+    # 3. Reject those that are not allowed, and take the best of the rest, or the first of a tie.
     covers = [(_pair(side, k)[1] * params.cover_weight).sum(-1) for side in (left, right)]
     least = jnp.minimum(*covers)
     valid = usable[:, place] & window.allowed[:, f] & (least >= params.min_cover) & (least > 0)
