@@ -1,30 +1,21 @@
-"""Most of the suite's time is compilation, so make that cheap and share what is compiled."""
+"""Most of the suite's time is compilation, so by default make that cheap and share its results.
+
+Files that ask for `as_users_run` get neither shortcut.
+"""
 
 import gc
 import os
 from unittest import mock
 
 import jax
+import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 from jaxboost.runtime import cached_jit
 
-# The files that compile the most programs for each check, or start processes of their own.
-SLOW = {
-    "built_ins",
-    "classical",
-    "docs",
-    "large_tables",
-    "limits",
-    "mesh",
-    "objectives",
-    "own_loops",
-}
-
-# Nothing goes to the home folder, and a test that patches a constant gets no earlier program.
+# Nothing goes to the home folder.
 os.environ["JAXBOOST_CACHE_DIR"] = ""
-if jax.__version_info__[:2] == (0, 10):  # it still has XLA's older code generator, which is quicker
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
 def skip_optimisations(skip):
@@ -33,10 +24,9 @@ def skip_optimisations(skip):
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(skip)
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.path.stem.removeprefix("test_") in SLOW:
-            item.add_marker(pytest.mark.slow)
+def use_jaxs_cache(use):
+    jax.config.update("jax_enable_compilation_cache", use)
+    compilation_cache.reset_cache()  # or JAX would go by what it found at its first compilation
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -58,6 +48,13 @@ def room_to_compile():
         cached_jit.guard_memory_maps()
 
 
+@pytest.fixture
+def monkeypatch(monkeypatch):
+    """A program's key on disk misses a patched constant, so a test that patches gets no disk."""
+    monkeypatch.setenv("JAXBOOST_CACHE_DIR", "")
+    return monkeypatch
+
+
 @pytest.fixture(scope="module")
 def optimised():
     """Compile as a user's program does. JAX's caches in memory ignore this flag."""
@@ -65,3 +62,28 @@ def optimised():
     skip_optimisations(False)
     yield
     skip_optimisations(True)
+
+
+@pytest.fixture(scope="module")
+def as_users_run(optimised, tmp_path_factory):
+    """XLA optimises, and jaxboost keeps its programs in a new folder, which this yields."""
+    folder = tmp_path_factory.mktemp("cache")
+    # jaxboost writes nothing once JAX's own cache has served a program. `optimised` dropped those.
+    earlier = jax.config.jax_enable_compilation_cache
+    use_jaxs_cache(False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAXBOOST_CACHE_DIR", str(folder))
+        patch.setattr(cached_jit, "_JAX_CACHE_HITS", set())
+        yield folder / "programs"
+        still_on = writes_a_program(folder / "programs")
+    use_jaxs_cache(earlier)
+    jax.clear_caches()
+    if jax.default_backend() == "cpu" and jax.device_count() == 1:  # others never use the disk
+        assert still_on, "This file ran without jaxboost's disk cache."
+
+
+def writes_a_program(folder):
+    """One of its own, as a worker's share of a file may have compiled none."""
+    before = set(folder.glob("*"))
+    cached_jit.cached_jit()(lambda x: -x)(np.zeros(1, np.float32))
+    return bool(set(folder.glob("*")) - before)

@@ -2,13 +2,17 @@
 
 import re
 import runpy
-from pathlib import Path
+from contextlib import chdir
 
 import numpy as np
 import pytest
 from sklearn.metrics import mean_pinball_loss
 
-ROOT = Path(__file__).parent.parent
+from tests.support.processes import ROOT
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_users_run")]
+
+
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [
     page
@@ -18,8 +22,9 @@ PAGES = [
 
 
 @pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def in_empty_folder(tmp_path):
+    with chdir(tmp_path):
+        yield
 
 
 def test_quickstart_stops_early_with_a_bound_that_beats_a_constant():

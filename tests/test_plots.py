@@ -13,7 +13,7 @@ from scipy.special import expit, softmax
 
 import jaxboost as jb
 from jaxboost.export.xgboost import from_json
-from tests.test_json_model import AMOUNT, TABLE, document, fit
+from tests.support.xgboost_models import AMOUNT, TABLE, document, fit
 
 matplotlib.use("agg")
 FORMULA = r"$\nonsense_{ $"  # fails to draw if it is taken for mathematics
@@ -52,7 +52,9 @@ def test_importance_bars_are_sorted_and_named(model):
 
 
 def test_following_the_drawn_tree_reaches_the_prediction():
-    table = TABLE.assign(town=TABLE.town.where(TABLE.town.cat.codes < 3))  # short lists of levels
+    table = TABLE.assign(
+        town=TABLE.town.where(TABLE.town.cat.codes < 3)
+    )  # short lists of categories
     model = fit(table, AMOUNT + 5 * (table.town.cat.codes == 1))
     ax = jb.plots.plot_tree(model, 1, max_depth=None)
     texts = {text.get_position(): text.get_text() for text in ax.texts}

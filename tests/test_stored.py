@@ -15,6 +15,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxboost as jb
 from jaxboost import xgb
 
+pytestmark = pytest.mark.usefixtures("as_users_run")
+
+
 STORED = Path(__file__).parent / "stored"
 ROW = np.arange(60)
 CITY = np.array(["Oslo", "Lima", "Zürich"])[ROW % 3]
