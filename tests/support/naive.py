@@ -14,8 +14,12 @@ def naive_tree(
     reg_alpha=0.0,
     gamma=0.0,
     min_child_samples=1,
+    criterion=None,
 ):
-    """Each row's Newton step. `g` and `h` are `(rows, outputs)`."""
+    """Each row's Newton step. `g` and `h` are `(rows, outputs)`.
+
+    `criterion(g, h, reg_lambda)` scores a node from its sums, in place of the usual formula.
+    """
 
     def pull(rows):
         total = g[rows].sum(axis=0)
@@ -25,6 +29,8 @@ def naive_tree(
         return pull(rows) / (h[rows].sum(axis=0) + reg_lambda)
 
     def score(rows):
+        if criterion:
+            return criterion(g[rows].sum(axis=0), h[rows].sum(axis=0), reg_lambda).sum()
         return pull(rows) @ step(rows)
 
     def allowed(rows):
