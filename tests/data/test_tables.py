@@ -216,8 +216,7 @@ def test_a_respelt_category_is_pointed_out(respelt):
 
 @pytest.mark.parametrize(("last", "dtype"), [(2**24, np.float32), (2**24 + 1, np.float64)])
 def test_a_table_read_in_pieces_on_threads(table, last, dtype, monkeypatch):
-    for module in (floats, tables):
-        monkeypatch.setattr(module, "thread_count", lambda _: 3)
+    monkeypatch.setattr("jaxboost.runtime.threads.thread_count", lambda _: 3)
     monkeypatch.setattr(tables, "_ROWS_WORTH_THREADS", 0)
     monkeypatch.setattr(floats, "_TILE_ROWS", 700)
     monkeypatch.setattr(floats, "_TILE_CELLS", 1400)

@@ -53,7 +53,7 @@ def sharded(array, mesh):
 
 def compiled_chunk(training):
     problem = training.problem
-    rates = np.zeros((_CHUNK_ROUNDS, problem.n_outputs), np.float32)
+    rates = np.zeros((_CHUNK_ROUNDS, len(training.intercept)), np.float32)
     arguments = problem, training.state, rates, np.int32(2)
     return _run_chunk._jitted.lower(*arguments).compile(), arguments
 
