@@ -5,6 +5,7 @@ import io
 import json
 import os
 import pickle
+import sys
 import tracemalloc
 import zipfile
 from contextlib import suppress
@@ -232,6 +233,9 @@ def zeros():
     return header((1 << 23,), "<i4") + bytes(1 << 25)
 
 
+TOO_DEEP = "Stack overflow" if sys.version_info >= (3, 14) else "recursion"  # Python's own words
+
+
 def nested():
     return header((10**5,), "|u1") + b"[" * 10**5
 
@@ -245,7 +249,7 @@ def nested():
         (lambda: with_member("left.npy", header((2**40,), "<i4")), "reshape"),
         (lambda: with_member("level_sets.npy", header((0, 2**40), "<u4")), "65,535 categories"),
         (lambda: with_member("level_sets.npy", header((2**40, 0), "<u4")), "set of categories"),
-        (lambda: with_member("metadata.npy", nested()), "recursion"),
+        (lambda: with_member("metadata.npy", nested()), TOO_DEEP),
     ],
     ids=["bomb", "understated bomb", "overstated", "header", "wide", "long", "nested"],
 )
