@@ -214,11 +214,12 @@ def _line_search(
     always, entangled = method == "gradient", objective.coupled and not objective.is_large
     far = (~guards.quadratic & (jnp.abs(step * rate) > guards.reach)).any()
     wanted = always | entangled | derivatives.trial_due | guards.needs_line_search | far
-    unchanged = jnp.ones(1 if objective.coupled else len(step), step.dtype), jnp.bool_(False)
+    n_lines, real = 1 if objective.coupled else len(step), step.dtype
 
     def find(wanted: Array, *arguments: Any) -> tuple[Array, Array]:
+        # It must close over no array, not even a constant, or `vmap` leaks a tracer.
         search = partial(_find_multiples, kernels, always, *arguments)
-        return lax.cond(wanted, search, lambda: unchanged)
+        return lax.cond(wanted, search, lambda: (jnp.ones(n_lines, real), jnp.bool_(False)))
 
     wanted |= guards.kinked.any()
     multiple, needed = undifferentiated(find, wanted, leaves, step, rate, guards.kinked)

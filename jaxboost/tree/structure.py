@@ -55,6 +55,9 @@ class FixedSplits:
         self, kernels: Kernels, number: Int[AnyArray, ""], monotone: AnyArray, params: Params
     ) -> Tree:
         forest, place = jax.tree.map(jnp.asarray, self.forest), jnp.arange(self.max_nodes)
+        if not len(forest.root):  # no round will run, but one is traced
+            blank = jax.tree.map(lambda a: jnp.zeros((1, *a.shape[1:]), a.dtype), forest)
+            forest = blank._replace(category_sets=forest.category_sets)
         size, output = forest.size[number, None], forest.output[number, None]
         own = jnp.where(place < size, forest.root[number] + place, len(forest.nodes.left))
         nodes = jax.tree.map(lambda a: a.at[own].get(mode="fill", fill_value=0), forest.nodes)

@@ -164,7 +164,7 @@ def test_categories_are_matched_by_value_here_and_in_xgboost():
 
     numbered = codes.assign(colour=codes.colour + 1)
     booster = xgb.train(SMALL, xgb.DMatrix(numbered.astype({"colour": "category"}), Y), 5)
-    with pytest.raises(ValueError, match="Column 1 had categories in training"):
+    with pytest.raises(ValueError, match="Column 1 was categorical in training"):
         booster.inplace_predict(numbered)
 
 
