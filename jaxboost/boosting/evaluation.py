@@ -60,9 +60,8 @@ class Stopping(NamedTuple):
     best_round: Int[AnyArray, ""] | int
 
     def after(self, round_index: Any, values: Float[Any, " m"], min_delta: float = 0) -> "Stopping":
-        """Once it has stopped, nothing changes it."""
         value, where = self.sign * values[self.column], numpy_for((self, values)).where
-        better = (value < self.best_value - min_delta) & ~self.has_stopped(round_index)
+        better = value < self.best_value - min_delta
         return self._replace(
             best_value=where(better, value, self.best_value),
             best_round=where(better, round_index, self.best_round),

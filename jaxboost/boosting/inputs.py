@@ -87,8 +87,8 @@ def training_features(
         return make_design_matrix(X, measure_columns(X, data.weight), data.padded_rows)
     if fixed is None:
         return _training_bins(setup, data, kernels)
-    forest, size = fixed.forest, fixed.forest.size
-    most = len(forest.nodes.left) // len(size) if is_traced(forest) else int(size.max(initial=1))
+    forest, n_nodes = fixed.forest, len(fixed.forest.nodes.left)
+    most = max(fixed.largest_tree, n_nodes // max(len(forest.root), 1), 1)
     return FixedSplits(placement.put(forest), features_to_walk(data, schema, placement), most)
 
 

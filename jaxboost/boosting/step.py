@@ -108,7 +108,8 @@ def _end_round(
         sets = zip(problem.scorers, state.eval_scores, strict=True)
         values = jnp.stack([scorer.values(scores, learned.params) for scorer, scores in sets])
         values = of_first_device(problem.kernels, values)
-        stopping = state.stopping.after(state.round, values[-1])
+        stopped = state.stopping.has_stopped(state.round)  # a scan goes on, but cannot resume
+        stopping = state.stopping.after(state.round, jnp.where(stopped, jnp.nan, values[-1]))
     state = state._replace(round=state.round + 1, perturbation=0 * state.perturbation)
     state = state._replace(stopping=stopping, learned=learned)
     result = RoundResult(trees, values, rate, state.parameters, stopping.best_round)

@@ -51,6 +51,15 @@ class Model(PicklesByPublicName):
     spec: Spec = static()
     linear: Linear | None = None
     settings: dict[str, AnyArray | None] = field(default_factory=dict)
+    # The most nodes in a tree, if that is above the mean. A traced `refit` needs it as a shape.
+    largest_tree: int = static(default=0)
+
+    def __post_init__(self) -> None:
+        size = self.forest.size  # JAX builds models with other leaves than arrays, too
+        if isinstance(size, np.ndarray) and size.ndim == 1 and size.dtype == np.int32:
+            most = max(self.largest_tree, int(size.max(initial=0)))
+            if most * len(size) > np.size(self.forest.nodes.left):
+                vars(self)["largest_tree"] = most
 
     @property
     def base_score(self) -> Any:
@@ -272,6 +281,7 @@ class Model(PicklesByPublicName):
             spec = replace(stored["spec"], n_jobs=state["n_jobs"])
             state = stored | {"spec": spec, "loss_params": state["loss_params"]}
         vars(self).update(state)
+        self.__post_init__()
 
     def __copy__(self) -> "Model":
         return replace(self)

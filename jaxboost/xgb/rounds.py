@@ -23,6 +23,7 @@ from jaxboost.losses.checks import count_columns
 from jaxboost.model.model import Model
 from jaxboost.model.spec import Spec
 from jaxboost.objective.bind import bind
+from jaxboost.objective.checks import check_newton
 from jaxboost.objective.derivatives import differentiate
 from jaxboost.runtime.arrays import as_real, pad_rows, read_only, real_dtype
 from jaxboost.runtime.numba_jit import U, entry
@@ -161,6 +162,7 @@ def grow_once(
     inputs = put({name: pad_rows(a, rows.padded_rows) for name, a in extras.items()})
     batches = (objective.batches[0]._replace(inputs=inputs | {"y": None}),)
     problem = replace(training.problem, objective=replace(objective, batches=batches))
+    check_newton(problem.objective, training.state.scores)
     ((_, chunk),) = run_in_chunks(replace(training, problem=problem), rows)
     return with_forest(model, concatenate([model.forest, chunk.trees]))
 

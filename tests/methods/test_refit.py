@@ -1,5 +1,7 @@
 """`refit` solves the leaves again, and leaves the splits alone."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -137,3 +139,19 @@ def test_categories_are_matched_by_value_and_unseen_ones_are_missing(kernels):
     assert_allclose(again.predict(known), naive_scores(model, known, y), atol=1e-4)
     in_jit = jax.jit(lambda y: jb.refit(model, squared, (given, y), kernels=kernels))
     assert_allclose(in_jit(y).predict(table), again.predict(table), atol=1e-4)
+
+
+@pytest.mark.parametrize("route", ["as fitted", "saved", "pickled", "on the device"])
+def test_a_traced_model_may_have_trees_of_unequal_size(route, tmp_path):
+    x, y = X.astype(np.float32), Y**2
+    model = jb.fit(squared, x, Y, **SMALL | {"max_depth": 6, "gamma": 5.0})
+    assert model.forest.size.max() > model.forest.size.mean() + 2
+    model.save(tmp_path / "model.npz")
+    given = {
+        "as fitted": model,
+        "saved": jb.load(tmp_path / "model.npz"),
+        "pickled": pickle.loads(pickle.dumps(model)),
+        "on the device": jax.device_put(model),
+    }[route]
+    refitted = jax.jit(lambda model: jb.refit(model, squared, (x, y)))(given)
+    assert_allclose(refitted.predict(x), jb.refit(model, squared, (x, y)).predict(x), atol=1e-4)

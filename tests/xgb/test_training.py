@@ -57,6 +57,28 @@ def test_early_stopping_and_log_lines(capsys):
     assert_same_text(*outputs)
 
 
+def test_early_stopping_that_a_subclass_overrules_still_sees_later_gains():
+    def stopped_at(library):
+        class WithWarmUp(library.callback.EarlyStopping):
+            def after_iteration(self, model, epoch, evals_log):
+                return super().after_iteration(model, epoch, evals_log) and epoch >= 5
+
+        dtrain, scores = library.DMatrix(X, Y), iter([5, 6, 7, 8, 4, 3, 3.5, 3.5, 1, 1])
+        options = {"callbacks": [WithWarmUp(rounds=2, maximize=False)], "verbose_eval": False}
+        options["custom_metric"] = lambda *_: ("scripted", next(scores))
+        booster = library.train(SMALL, dtrain, 10, evals=[(dtrain, "train")], **options)
+        return booster.best_iteration, booster.num_boosted_rounds()
+
+    assert [stopped_at(library) for library in LIBRARIES] == [(5, 8), (5, 8)]
+
+
+def test_a_hessian_of_zero_is_refused_in_any_round():
+    dtrain = xgb.DMatrix(X, Y)
+    booster = xgb.train(SMALL, dtrain, 1, obj=lambda pred, _: (pred - Y, np.ones(len(Y))))
+    with pytest.raises(ValueError, match="no positive curvature"):
+        booster.boost(dtrain, 1, Y, np.zeros(len(Y)))
+
+
 def test_thresholds_are_xgboosts_for_values_that_training_never_met():
     def compute(library):
         booster = library.train(SMALL, library.DMatrix(np.nan_to_num(X), Y), 5)
