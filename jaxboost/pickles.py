@@ -9,10 +9,13 @@ import sys
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 _PUBLIC = "jaxboost", "jaxboost.losses", "jaxboost.xgb", "jaxboost.xgb.callback"
 _MOVED = {
     "boosting.adaboost": "methods.adaboost",
     "boosting.cross_validation": "methods.cv",
+    "boosting.round": "pickles",
     "data.wide": "runtime.wide",
     "estimators.classifier": "estimators",
     "estimators.ranker": "estimators",
@@ -50,6 +53,14 @@ class PicklesByPublicName:
             if getattr(sys.modules.get(package), name, None) is type(self):
                 return new, (package, name), *usual[2:]
         return usual
+
+
+class Outcome:
+    """What `jb.step` gave in version 0.1.0, which did not record the best round so far."""
+
+    def __new__(cls, trees: Any, values: Any, rate: Any, *parameters: Any) -> Any:
+        result = importlib.import_module("jaxboost.boosting.state").RoundResult
+        return result(trees, values, rate, parameters, np.full(rate.shape[:-1], -1, np.int32))
 
 
 class _Discarded:

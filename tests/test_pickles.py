@@ -4,6 +4,7 @@ import importlib
 import inspect
 import io
 import pickle
+from copy import deepcopy
 from unittest import mock
 
 import jax
@@ -155,3 +156,18 @@ class OwnRegressor(jb.Regressor):
 
 def test_a_users_subclass_stays_its_own():
     assert type(stable_copy(OwnRegressor(**SMALL).fit(TABLE, Y))) is OwnRegressor
+
+
+@pytest.mark.parametrize("duplicate", [deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_has_a_history_of_its_own(duplicate):
+    model = jb.fit("squared", X, Y, evals={"b": (X, Y), "a": (X, -Y)}, **SMALL)
+    twin = duplicate(model)
+    twin.history["a"]["loss"] *= 2
+    assert list(twin.history) == ["b", "a"]
+    assert_array_equal(twin.history["a"]["loss"], 2 * model.history["a"]["loss"])
+
+
+def test_a_traced_model_can_be_copied():
+    model = jb.fit("squared", X, Y, **SMALL)
+    found = jax.jit(lambda model: deepcopy(model).predict(X))(model)
+    np.testing.assert_allclose(found, model.predict(X), atol=1e-6)

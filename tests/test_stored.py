@@ -93,3 +93,10 @@ def test_pickled_rows_train_as_new_ones_do():
     assert_array_equal(*(jb.fit("squared", data, **SMALL).predict(X) for data in rows))
     rows = unpickled("dmatrix"), xgb.DMatrix(X, Y)
     assert_array_equal(*(xgb.train({"max_depth": 2}, data, 3).predict(data) for data in rows))
+
+
+def test_pickled_rounds_add_up_to_their_model():
+    training, rounds = jb.init("squared", X, Y, **SMALL), unpickled("rounds")
+    expected = jb.fit("squared", X, Y, **SMALL).predict(X)
+    for given in rounds["listed"], rounds["scanned"]:
+        assert_allclose(training.model(given).predict(X), expected, atol=1e-6)

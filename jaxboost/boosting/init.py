@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -30,7 +29,7 @@ from jaxboost.objective.intercept import choose_intercept, choose_perturbation
 from jaxboost.objective.loss_params import Learned, read_loss_params, start_learning
 from jaxboost.objective.objective import perturb, row_identities
 from jaxboost.objective.safeguards import Safeguards
-from jaxboost.runtime.arrays import as_real, numpy_for, pad_rows, real_dtype
+from jaxboost.runtime.arrays import as_real, device_put, numpy_for, pad_rows, real_dtype
 from jaxboost.runtime.cached_jit import guard_memory_maps
 from jaxboost.runtime.devices import gather, spans_processes
 from jaxboost.tree.constraints import read_constraints
@@ -88,7 +87,7 @@ def init(
             put, place = partial(meshes.put_own, mesh), meshes.shard_rows(data, mesh).place
             problem, state = _shard(problem, state, data, list(evals.values()), mesh)
         # The optimiser is traced on the final shapes.
-        objective = replace(problem.objective, params=jax.device_put(own))
+        objective = replace(problem.objective, params=device_put(own))
         update, learned = put(start_learning(params.optimizer, objective, state.scores))
         problem = replace(problem, update_loss_params=None if fixed else update)
         state = state._replace(learned=learned)
@@ -145,7 +144,7 @@ def _start(
 ) -> tuple[State, Float[Array, " k"], Float[Array, " k"]]:
     """The first state of the training rows, what it adds to their margins, and the intercept."""
     params, earlier, shift = setup.params, setup.params.init_model, scoring.shift
-    objective, margin = jax.device_put((problem.objective, _margins(data, shift, earlier)))
+    objective, margin = device_put((problem.objective, _margins(data, shift, earlier)))
     if earlier is None:
         intercept = choose_intercept(scoring.loss, params, objective, margin, data, shift)
         if spans_processes(params.mesh):  # unlike processors may round differently

@@ -87,8 +87,9 @@ def training_features(
         return make_design_matrix(X, measure_columns(X, data.weight), data.padded_rows)
     if fixed is None:
         return _training_bins(setup, data, kernels)
-    forest, n_nodes = fixed.forest, len(fixed.forest.nodes.left)
-    most = max(fixed.largest_tree, n_nodes // max(len(forest.root), 1), 1)
+    forest, size = fixed.forest, fixed.forest.size
+    most = fixed.max_nodes or len(forest.nodes.left) // max(len(size), 1)
+    most = max(most, 1) if is_traced(forest) else int(size.max(initial=1))
     return FixedSplits(placement.put(forest), features_to_walk(data, schema, placement), most)
 
 

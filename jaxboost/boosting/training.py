@@ -114,8 +114,8 @@ def make_model(
         forests.insert(0, compact(earlier.forest, first * spec.trees_per_round))
     forest, intercept = concatenate(forests), training.intercept
     if not is_traced(forest):
-        forest = compact(forest, n_rounds * spec.trees_per_round)
-        forest, intercept = jax.tree.map(read_only, (forest, intercept))
+        forest = jax.tree.map(read_only, compact(forest, n_rounds * spec.trees_per_round))
+        intercept = intercept if is_traced(intercept) else read_only(intercept)
     parts = (chunk[1:] for chunk in chunks)
     joined = jax.tree.map(lambda *a: xp.concatenate(a)[: n_rounds - first], *parts)
     values, rates, parameters, best_rounds = joined

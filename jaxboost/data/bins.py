@@ -3,14 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax.tree_util import register_dataclass
 from jaxtyping import Bool, Float, Float32, Int32, PyTree, UInt
 from scipy import sparse
 
 from jaxboost.data.schema import Schema
-from jaxboost.runtime.arrays import AnyArray, pad_rows, padded_size, read_only, static
+from jaxboost.runtime.arrays import AnyArray, device_put, pad_rows, padded_size, read_only, static
 from jaxboost.runtime.devices import COLUMNS, ROWS, WHOLE, stays_in_jax
 from jaxboost.runtime.wide import Wide
 
@@ -51,7 +50,7 @@ def to_device(matrix: Matrix, n_rows: int) -> Matrix:
         values = pad_rows(values, n_rows, 0)
     if isinstance(values, np.ndarray) and values.dtype == np.float64:
         values = Wide.of(values)
-    return jax.device_put(Matrix(values, row_start, columns, absent))
+    return device_put(Matrix(values, row_start, columns, absent))
 
 
 def count_rows(matrix: Matrix) -> int:

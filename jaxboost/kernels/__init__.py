@@ -14,7 +14,7 @@ from jaxboost.kernels.cpu.bins import drop_copy
 from jaxboost.kernels.cuda import CudaKernels
 from jaxboost.kernels.xla import XlaKernels
 from jaxboost.runtime import ffi
-from jaxboost.runtime.arrays import is_traced, pad_rows, padded_size
+from jaxboost.runtime.arrays import device_put, is_traced, pad_rows, padded_size
 from jaxboost.runtime.devices import stays_in_jax
 from jaxboost.runtime.threads import thread_count
 from jaxboost.runtime.wide import Wide
@@ -59,9 +59,9 @@ def make_bins(
     layout, widest = fit_layout(sketch(X, schema, max_bin, threads), max_bin or X.shape[0] + 1)
     binner = XlaKernels() if stays_in_jax(X) and isinstance(kernels, CpuKernels) else kernels
     cells = binner.assign_bins(matrix, layout, size or padded_size(X.shape[0]), cell_type(widest))
-    cells = jax.device_put(cells, may_alias=True)
+    cells = device_put(cells, may_alias=True)
     index = kernels.index(layout, cells, X.shape[0])
-    bins = jax.device_put(Bins(layout, cells, index, widest, count_category_words(schema)))
+    bins = device_put(Bins(layout, cells, index, widest, count_category_words(schema)))
     return drop_copy(bins) if isinstance(kernels, CpuKernels) else bins
 
 

@@ -13,7 +13,7 @@ from jaxboost.boosting.step import step as run_round
 from jaxboost.boosting.training import Training
 from jaxboost.losses import Loss, as_loss
 from jaxboost.objective.bind import rebind
-from jaxboost.runtime.arrays import as_real
+from jaxboost.runtime.arrays import as_real, require
 
 
 def init(
@@ -49,6 +49,7 @@ def step(
             # As the first round of its loss, it measures the safeguards anew.
             problem = replace(problem, objective=objective, first_round=state.round)
         if learning_rate is None:
+            require(len(training.rates) > 0, "With n_estimators=0, step needs a learning_rate.")
             rate = jnp.asarray(training.rates).at[state.round - setup.first_round].get(mode="clip")
         else:
             rate = jnp.broadcast_to(as_real(learning_rate), setup.shift.shape)

@@ -3,7 +3,8 @@
 import io
 import os
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from copy import deepcopy
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -51,15 +52,16 @@ class Model(PicklesByPublicName):
     spec: Spec = static()
     linear: Linear | None = None
     settings: dict[str, AnyArray | None] = field(default_factory=dict)
-    # The most nodes in a tree, if that is above the mean. A traced `refit` needs it as a shape.
-    largest_tree: int = static(default=0)
+    # A traced `refit` needs a bound on a tree's size. It is zero if the mean is one, and else it
+    # is rounded up to a full tree's, so that models of one shape have one pytree structure.
+    max_nodes: int = static(default=0)
 
     def __post_init__(self) -> None:
         size = self.forest.size  # JAX builds models with other leaves than arrays, too
         if isinstance(size, np.ndarray) and size.ndim == 1 and size.dtype == np.int32:
-            most = max(self.largest_tree, int(size.max(initial=0)))
+            most = int(size.max(initial=0))
             if most * len(size) > np.size(self.forest.nodes.left):
-                vars(self)["largest_tree"] = most
+                vars(self)["max_nodes"] = 2 ** most.bit_length() - 1
 
     @property
     def base_score(self) -> Any:
@@ -279,12 +281,16 @@ class Model(PicklesByPublicName):
         if "file" in state:  # version 0.1.0 pickled the fields themselves
             stored = files.read(io.BytesIO(state["file"]), state["link"])
             spec = replace(stored["spec"], n_jobs=state["n_jobs"])
-            state = stored | {"spec": spec, "loss_params": state["loss_params"]}
+            writable = deepcopy({name: stored[name] for name in ("history", "linear")})
+            state = stored | writable | {"spec": spec, "loss_params": state["loss_params"]}
         vars(self).update(state)
         self.__post_init__()
 
     def __copy__(self) -> "Model":
         return replace(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        return Model(*deepcopy([getattr(self, part.name) for part in fields(self)], memo))
 
     def __repr__(self) -> str:
         spec = self.spec

@@ -74,6 +74,12 @@ def read_only(array: Any) -> np.ndarray:
     return view
 
 
+def device_put(tree: Any, *device: Any, **options: Any) -> Any:
+    """One call of `jax.device_put` fails on arrays that `vmap` has batched along unlike axes."""
+    put = lambda part: jax.device_put(part, *device, **options)
+    return jax.tree.map(put, tree) if is_traced(tree) else put(tree)
+
+
 def padded_size(size: int) -> int:
     """At most 1/16 more than `size`, or 272 more for a small one."""
     grain = max(256, 1 << max(0, size.bit_length() - (5 if size < _LARGE else 7)))

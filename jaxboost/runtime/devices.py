@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
-from jaxboost.runtime.arrays import is_traced, is_transforming
+from jaxboost.runtime.arrays import device_put, is_traced, is_transforming
 
 _DLPACK_CPU = 1
 
@@ -136,9 +136,9 @@ class Placement:
         if self.mesh is not None:
             return jax.tree.map(partial(move, target=NamedSharding(self.mesh, WHOLE)), tree)
         if self.device is None:
-            return jax.device_put(tree)
+            return device_put(tree)
         # `jit` heeds a sharding, and ignores a bare device.
-        return jax.device_put(tree, make_single_device_sharding(self.device), may_alias=True)
+        return device_put(tree, make_single_device_sharding(self.device), may_alias=True)
 
     def hand_back(self, tree: Any) -> Any:
         """Traced results on the user's own mesh, where they can meet the user's other arrays."""

@@ -83,7 +83,7 @@ def read_range(iteration_range: tuple[int, int], model: Model) -> range:
 
 def with_forest(model: Model, forest: Forest) -> Model:
     n_rounds = len(forest.root) // model.spec.trees_per_round
-    return replace(model, forest=forest, best_iteration=n_rounds - 1, largest_tree=0)
+    return replace(model, forest=forest, best_iteration=n_rounds - 1, max_nodes=0)
 
 
 def take_rounds(model: Model, rounds: range) -> Model:

@@ -39,6 +39,40 @@ def test_jit_equals_a_plain_call(traced):
     assert np.isnan(history[plain.n_rounds :]).all()
 
 
+@pytest.mark.parametrize("axis", [0, 2])
+def test_vmap_over_tables_equals_a_loop(axis):
+    def run(table, y):
+        return jb.fit(squared, table, y, evals={"valid": (table, Y)}, **SMALL).predict(X_NEW)
+
+    tables, targets = [X, -(X**3)], [Y, Y_NEW]
+    found = jax.vmap(run, (axis, 1))(jnp.stack(tables, axis), jnp.stack(targets, 1))
+    assert_allclose(found, list(map(run, tables, targets)), atol=1e-4)
+
+
+def test_the_linear_booster_needs_no_jit_around_grad_or_vmap():
+    def run(weight):
+        # To convergence, as traced weights condition the problem in another way.
+        options = {"booster": "gblinear", "learning_rate": 0.5, "verbose": 0}
+        return jb.fit(squared, X, Y, weight=weight, **options).predict(X_NEW).sum()
+
+    weights = jnp.array([WEIGHT, 1 / WEIGHT])
+    assert_allclose(jax.vmap(run)(weights), list(map(run, weights)), rtol=1e-3)
+    assert_allclose(jax.grad(run)(weights[0]), jax.jit(jax.grad(run))(weights[0]), atol=1e-4)
+
+
+def test_uneven_models_of_one_shape_can_be_stacked():
+    options = SMALL | {"max_depth": 5, "subsample": 0.8}
+    models = [jb.fit(squared, X, Y, random_state=seed, **options) for seed in range(30)]
+    by_shape = {}
+    for model in models:
+        by_shape.setdefault(len(model.forest.nodes.left), []).append(model)
+    alike = max(by_shape.values(), key=lambda some: len({m.forest.size.max() for m in some}))
+    assert len({model.forest.size.max() for model in alike}) > 1
+    stacked = jax.tree.map(lambda *parts: np.stack(parts), *alike)
+    found = jax.vmap(lambda model: model.predict(X_NEW))(stacked)
+    assert_allclose(found, [model.predict(X_NEW) for model in alike], atol=1e-5)
+
+
 def test_vmap_equals_a_loop():
     def run(seed, weight, y, rate, penalty, share, width):
         def loss(pred, y):

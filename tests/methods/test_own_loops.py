@@ -109,3 +109,8 @@ def test_mistakes_with_loss_parameters_are_named(loss, options, message):
 def test_another_loss_is_refused_on_targets_that_were_centred():
     with pytest.raises(ValueError, match="centred"):
         jb.step(jb.init(squared, X, Y + 1e9, **SMALL), lambda pred, y: abs(pred - y) / y)
+
+
+def test_a_step_with_no_planned_rounds_asks_for_a_rate():
+    with pytest.raises(ValueError, match="needs a learning_rate"):
+        jb.step(jb.init("squared", X, Y, n_estimators=0))
