@@ -22,7 +22,7 @@ from jaxboost.objective.bind import bind
 from jaxboost.objective.centring import Shift, choose_shift
 from jaxboost.objective.objective import Objective
 from jaxboost.objective.signatures import named_arguments, shapes
-from jaxboost.runtime.arrays import AnyArray, as_real, numpy_for, pad_rows, real_dtype
+from jaxboost.runtime.arrays import AnyArray, as_real, numpy_for, pad_rows, real_dtype, require
 from jaxboost.runtime.jaxprs import Traced
 
 
@@ -99,8 +99,7 @@ def read_rows(name: str, rows: Any) -> Data:
         if not isinstance(rows, tuple | list) or len(rows) != 2:
             raise TypeError(f"{name} must be a pair (X, y), or a jb.Data for anything more.")
         rows = Data(*rows)
-    if not len(rows):
-        raise ValueError("X has no rows.")
+    require(len(rows), "X has no rows.")
     return rows
 
 

@@ -87,9 +87,8 @@ def training_features(
         return make_design_matrix(X, measure_columns(X, data.weight), data.padded_rows)
     if fixed is None:
         return _training_bins(setup, data, kernels)
-    forest, size = fixed.forest, fixed.forest.size
-    most = fixed.max_nodes or len(forest.nodes.left) // max(len(size), 1)
-    most = max(most, 1) if is_traced(forest) else int(size.max(initial=1))
+    forest = fixed.forest
+    most = max(fixed.max_nodes, len(forest.nodes.left) // max(len(forest.root), 1), 1)
     return FixedSplits(placement.put(forest), features_to_walk(data, schema, placement), most)
 
 

@@ -15,7 +15,7 @@ from jaxboost.config import LEAF_NUMBERS, Params
 from jaxboost.distributed.mesh import in_input_order
 from jaxboost.model.model import Model
 from jaxboost.model.spec import Linear, Spec
-from jaxboost.runtime.arrays import AnyArray, is_traced, numpy_for, read_only, static
+from jaxboost.runtime.arrays import AnyArray, is_traced, numpy_for, read_only, require, static
 from jaxboost.runtime.devices import Placement
 from jaxboost.tree.forest import compact, concatenate, unstack
 
@@ -95,8 +95,7 @@ class Training:
     def model(self, rounds: RoundResult | Sequence[RoundResult]) -> Model:
         """The model from every round that `step` gave: in a list, or stacked by `lax.scan`."""
         if not isinstance(rounds, RoundResult):
-            if not len(rounds):
-                raise ValueError("A model needs at least one round from jb.step.")
+            require(len(rounds), "A model needs at least one round from jb.step.")
             stack = numpy_for(rounds).stack
             rounds = jax.tree.map(lambda *parts: stack(parts), *rounds)
         rounds = rounds if is_traced(rounds) else jax.device_get(rounds)

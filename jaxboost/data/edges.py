@@ -13,7 +13,7 @@ from scipy import sparse
 
 from jaxboost.data.bins import Layout
 from jaxboost.runtime import wide
-from jaxboost.runtime.arrays import read_only
+from jaxboost.runtime.arrays import pad_rows, read_only
 from jaxboost.runtime.numba_jit import U, entry
 from jaxboost.runtime.threads import in_threads
 
@@ -276,7 +276,8 @@ def find_layout_on_device(X: Float[Array, "n f"], max_bin: int | None, absent: A
     def sketch(j: Array) -> tuple[wide.Wide, Array]:  # a column at a time, for small temporaries
         values, counts = _count_runs_on_device(sample[:, j])
         if max_bin is None:
-            return _ending_in_infinity(wide.widen(_resized(values, capacity)), (counts > 0).sum())
+            edges = wide.widen(pad_rows(values, capacity, 0))
+            return _ending_in_infinity(edges, (counts > 0).sum())
         n_bins = max_bin - has_missing[j]
         if rows is not None:  # a sample can miss rare values, so look for a short list of them
             runs = values, counts
@@ -379,10 +380,6 @@ def _midpoint(lower: Float[Array, " m"], upper: Float[Array, " m"]) -> wide.Wide
     between = jnp.isfinite(rounded) & ~wide.less(key, least) & wide.less(key, bound)
     chosen = (jnp.where(between, x, y) for x, y in zip(key, least, strict=True))
     return wide.from_key(wide.Key(*chosen))
-
-
-def _resized(values: Array, size: int) -> Array:
-    return jnp.pad(values, (0, size - len(values)))
 
 
 def _ending_in_infinity(edges: wide.Wide, count: Array) -> tuple[wide.Wide, Array]:

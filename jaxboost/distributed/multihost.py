@@ -23,7 +23,7 @@ from jaxboost.data.edges import (
     sample_rows,
 )
 from jaxboost.data.schema import KINDS, MAX_CATEGORIES, Schema
-from jaxboost.runtime.arrays import padded_size
+from jaxboost.runtime.arrays import padded_size, require
 from jaxboost.runtime.devices import gather, spans_processes, stays_in_jax, with_auto_axes
 from jaxboost.runtime.threads import in_threads
 
@@ -71,8 +71,7 @@ class MultiHostData(Data):
 
     def __init__(self, own: Data, schema: Schema, mesh: Any) -> None:
         with together(mesh):
-            if not len(own):
-                raise ValueError("X has no rows. Each process needs at least one.")
+            require(len(own), "X has no rows. Each process needs at least one.")
             read = vars(own).get("features", (None, None))
             X = read[0] if read[1] == schema else own.aligned(schema)
         require_same(mesh, _describe(own, X))

@@ -22,7 +22,7 @@ from jaxboost.data.tables import as_table
 from jaxboost.distributed.multihost import require_one_process
 from jaxboost.model.model import Model
 from jaxboost.pickles import PicklesByPublicName
-from jaxboost.runtime.arrays import AnyArray, as_real, is_traced
+from jaxboost.runtime.arrays import AnyArray, as_real, is_traced, require
 from jaxboost.runtime.devices import take_rows
 
 Rows = Int[np.ndarray, " rows"]
@@ -120,8 +120,7 @@ def _read_splits(cv: Any, data: Data, seed: Any) -> list[tuple[Rows, Rows]]:
         )
     else:
         pairs = list(cv.split(data.X, data.y, data.group) if hasattr(cv, "split") else cv)
-    if not pairs:
-        raise ValueError("cv gave no folds. A generator can be used only once, so pass a list.")
+    require(len(pairs), "cv gave no folds. A generator can be used only once, so pass a list.")
     if not all(hasattr(pair, "__len__") and len(pair) == 2 for pair in pairs):
         raise ValueError("Each fold of cv must be a pair: its training rows and its held-out rows.")
     return [(_read_rows(a, len(data)), _read_rows(b, len(data))) for a, b in pairs]
@@ -140,8 +139,7 @@ def _read_rows(given: Any, n_rows: int) -> Rows:
     rows = np.asarray(given)
     if rows.dtype == bool and rows.shape == (n_rows,):
         rows = np.flatnonzero(rows)
-    if not rows.size:
-        raise ValueError("Each fold of cv needs at least one training row and one held-out row.")
+    require(rows.size, "Each fold of cv needs at least one training row and one held-out row.")
     if rows.ndim != 1 or rows.dtype.kind not in "iu" or ((rows < 0) | (rows >= n_rows)).any():
         raise ValueError(
             f"cv must give row positions from 0 to {n_rows - 1:,}, or a mask of {n_rows:,} "

@@ -25,7 +25,7 @@ from jaxboost.model.spec import Spec
 from jaxboost.objective.bind import bind
 from jaxboost.objective.checks import check_newton
 from jaxboost.objective.derivatives import differentiate
-from jaxboost.runtime.arrays import as_real, pad_rows, read_only, real_dtype
+from jaxboost.runtime.arrays import as_real, pad_rows, read_only, real_dtype, require
 from jaxboost.runtime.numba_jit import U, entry
 from jaxboost.runtime.threads import in_threads, thread_count
 from jaxboost.runtime.wide import Wide
@@ -54,8 +54,7 @@ def training_rows(matrix: DMatrix, rows: Rows, objective: XGBObjective, **parts:
     rows = labelled(matrix, rows, objective, **parts)
     factor = objective.settings.get("scale_pos_weight", 1)
     if factor != 1:
-        if np.asarray(rows.y).ndim > 1:
-            raise ValueError("scale_pos_weight needs one column of labels.")
+        require(np.asarray(rows.y).ndim == 1, "scale_pos_weight needs one column of labels.")
         rows = rows.weigh_positives(factor)
     if objective.section == "lambdarank_param" and matrix.weight is not None:
         rows.weight = rows.weight / matrix.weight.mean()
@@ -75,8 +74,7 @@ def empty_model(
         n_outputs = count_outputs(objective.loss, rows)
     elif not isinstance(n_outputs, int):
         n_outputs = None if dtrain.label is None else count_columns(dtrain.label)
-    if not len(rows):
-        raise ValueError("dtrain has no rows. Training needs at least one.")
+    require(len(rows), "dtrain has no rows. Training needs at least one.")
     if "base_score" in params or not estimate:
         start = objective.to_raw(params.get("base_score", 0.5))
     else:
