@@ -250,7 +250,7 @@ def sweep(
             for i in range(rows):
                 values[U(i)] = matrix.values[U(first + i), U(feature)]
             _encode_column(plan, column, values, ranks, lanes)
-        clear(totals)
+        totals.fill(0)  # with `clear`, LLVM compiles a sweep that takes half as long again
         for tree in range(n_trees):
             start, stop = plan.first_test[tree], plan.first_test[tree + 1]
             run_tests(plan.tests[start:stop], lanes, places)
