@@ -87,7 +87,8 @@ def training_features(
         return make_design_matrix(X, measure_columns(X, data.weight), data.padded_rows)
     if fixed is None:
         return _training_bins(setup, data, kernels)
-    forest, mean = fixed.forest, len(fixed.forest.nodes.left) // max(len(fixed.forest.root), 1)
+    forest = fixed.forest
+    mean = len(forest.nodes.left) // max(len(forest.root), 1)
     most = max(fixed.max_nodes, mean, 1) if is_traced(forest) else int(forest.size.max(initial=1))
     return FixedSplits(placement.put(forest), features_to_walk(data, schema, placement), most)
 

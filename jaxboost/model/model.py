@@ -42,6 +42,7 @@ class Model(PicklesByPublicName):
         loss_params: The loss's own parameters, as learned.
         linear: None, unless `booster="gblinear"`. Then `forest` is empty.
         settings: The rates, penalties and monotone signs that the leaves were solved with.
+        max_nodes: A bound on a tree's size for a traced `refit`, or zero if all take equal room.
     """
 
     forest: Forest
@@ -52,8 +53,6 @@ class Model(PicklesByPublicName):
     spec: Spec = static()
     linear: Linear | None = None
     settings: dict[str, AnyArray | None] = field(default_factory=dict)
-    # A traced `refit` needs a bound on a tree's size. It is zero if the mean is one, and else it
-    # is rounded up to a full tree's, so that models of one shape have one pytree structure.
     max_nodes: int = static(default=0)
 
     def __post_init__(self) -> None:
@@ -61,6 +60,7 @@ class Model(PicklesByPublicName):
         if isinstance(size, np.ndarray) and size.ndim == 1 and size.dtype == np.int32:
             most = int(size.max(initial=0))
             if most * len(size) > np.size(self.forest.nodes.left):
+                # Rounded up, so that models of one shape mostly share a pytree structure.
                 vars(self)["max_nodes"] = 2 ** most.bit_length() - 1
 
     @property

@@ -187,6 +187,10 @@ def _pseudo_huber(name: str, params: dict[str, Any]) -> XGBObjective:
     return XGBObjective(name, loss, "mphe", "newton", "pseudo_huber_param", settings)
 
 
+def _absolute(name: str, params: dict[str, Any]) -> XGBObjective:
+    return XGBObjective(name, losses.absolute, "mae", "search", kinked=True)
+
+
 def _quantile(name: str, params: dict[str, Any]) -> XGBObjective:
     if "quantile_alpha" not in params:
         raise ValueError(f"{name} needs quantile_alpha, such as 0.9 or [0.1, 0.9].")
@@ -245,9 +249,7 @@ def _cox(name: str, params: dict[str, Any]) -> XGBObjective:
 _BUILDERS: dict[str, Callable[..., XGBObjective]] = {
     "reg:squarederror": _plain(losses.squared, "rmse"),
     "reg:logistic": _plain(losses.multilabel, "rmse"),
-    "reg:absoluteerror": lambda name, _: XGBObjective(
-        name, losses.absolute, "mae", "search", kinked=True
-    ),
+    "reg:absoluteerror": _absolute,
     "reg:quantileerror": _quantile,
     "reg:pseudohubererror": _pseudo_huber,
     "reg:gamma": _plain(losses.gamma, "gamma-deviance"),

@@ -97,6 +97,10 @@ def count_shards(axis: Axis) -> int:
     return 1 if axis is None else lax.axis_size(axis)
 
 
+def max_over_shards(values: Array, axis: Axis) -> Array:
+    return values if axis is None else lax.pmax(values, axis)
+
+
 def sum_over_shards(values: Any, axis: Axis) -> Any:
     if axis is None:
         return values
@@ -125,7 +129,7 @@ def find_scale(peak: Float[Array, " lanes"], axis: Axis) -> Scale:
     info = jnp.finfo(peak.dtype)
     bias, word = info.maxexp - 1, jnp.dtype(f"int{info.bits}")
     exponent = lax.bitcast_convert_type(peak, word) >> info.nmant
-    exponent = jnp.clip(exponent if axis is None else lax.pmax(exponent, axis), 1, 2 * bias - 1)
+    exponent = jnp.clip(max_over_shards(exponent, axis), 1, 2 * bias - 1)
     fields = exponent, 2 * bias - exponent
     return Scale(*(lax.bitcast_convert_type(e << info.nmant, peak.dtype) for e in fields))
 
