@@ -14,6 +14,7 @@ from jaxboost.boosting.training import Training
 from jaxboost.losses import Loss, as_loss
 from jaxboost.objective.bind import rebind
 from jaxboost.runtime.arrays import as_real, require
+from jaxboost.runtime.cached_jit import guard_memory_maps
 
 
 def init(
@@ -35,6 +36,7 @@ def step(
             name the extras that that one named. Evaluation sets keep the first.
         learning_rate: The rate for this round. Past `n_estimators`, the last one holds by default.
     """
+    guard_memory_maps()
     setup, problem, state = training.setup, training.problem, training.state
     with setup.placement.active():
         if loss is not None:

@@ -20,7 +20,7 @@ from jaxboost.objective import signatures
 from jaxboost.objective.objective import Batch, Objective
 from jaxboost.objective.signatures import named_arguments, shapes
 from jaxboost.runtime.arrays import AnyArray, as_real, is_traced, pad_rows, real_dtype
-from jaxboost.runtime.jaxprs import Traced, trace, with_key_of
+from jaxboost.runtime.jaxprs import Traced, trace, with_key_of, with_numbers_as_constants
 
 _SAMPLE_ROWS, _SAMPLE_GROUPS = 8192, 32
 _NOT_A_VECTOR = re.compile("Too many indices|0-d|dimension 0|unsized")
@@ -107,11 +107,12 @@ def _sample_groups(batches: list[Batch]) -> tuple[Any, ...]:
 
 
 def rebind(objective: Objective, loss: Loss, n_outputs: int | None) -> Objective:
-    """Another loss of the same scope, on the same rows."""
+    """Another loss of the same scope, on the same rows. Its numbers may change in every round."""
     if loss.scope != objective.scope:
         raise ValueError(f"The loss must have the first one's scope, {objective.scope!r}.")
     extras = objective.batches[0].inputs.keys() - {"y", "mask"}
     retrace = partial(_trace_batch, loss, extras, n_outputs, objective.params, objective.whole_size)
+    retrace = partial(retrace, fold_numbers=False)
     batches = [retrace(b.inputs)._replace(rows=b.rows, real=b.real) for b in objective.batches]
     return replace(objective, batches=tuple(batches))
 
@@ -128,6 +129,7 @@ def _trace_batch(
     params: Any,
     n_rows: int | None,
     inputs: dict[str, Any],
+    fold_numbers: bool = True,
 ) -> Batch:
     drop = int(loss.scope != "all")
     pred_rows = inputs["mask"].shape[1:] if loss.scope == "group" else () if drop else (n_rows,)
@@ -137,7 +139,8 @@ def _trace_batch(
     def attempt(fn: Callable[..., Any], inputs: dict[str, Any]) -> Traced:
         names = named_arguments(fn, 2 + (loss.scope == "group"), extras, special, "loss")
         call = _adapt(fn, loss, names, n_outputs)
-        return signatures.trace_explained("loss", call, pred, shapes(inputs, drop), shapes(params))
+        fn = signatures.trace_explained("loss", call, pred, shapes(inputs, drop), shapes(params))
+        return fn if fold_numbers else with_numbers_as_constants(fn)
 
     try:
         inputs, fn = signatures.choose_dtypes(inputs, lambda inputs: attempt(loss.fn, inputs))

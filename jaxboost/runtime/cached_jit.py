@@ -27,6 +27,7 @@ from llvmlite import binding
 
 from jaxboost.runtime import ffi, files
 from jaxboost.runtime.arrays import is_traced, is_transforming
+from jaxboost.runtime.forks import refuse_after_fork
 from jaxboost.runtime.jaxprs import equations
 from jaxboost.runtime.threads import thread_count
 
@@ -78,6 +79,7 @@ class CachedJit:
         backend.register_backend_cache(self.programs, self._name)  # for `jax.clear_caches`
 
     def __call__(self, *args: Any) -> Any:
+        refuse_after_fork()
         if not _runs_plainly():
             return self._jitted(*args)
         dynamic = tuple(a for i, a in enumerate(args) if i not in self._static)
@@ -92,6 +94,7 @@ class CachedJit:
         return self.programs(statics, structure, types, *jax.config.values.values())(*dynamic)
 
     def _find_program(self, statics: tuple, structure: Any, types: tuple, *settings: Any) -> Any:
+        guard_memory_maps()
         key = _describe(self._name, statics, structure, types)
         path = files.program_path(key) if _is_keepable(structure) and " at 0x" not in key else None
         shapes = [jax.ShapeDtypeStruct(*shape, weak_type=weak) for *shape, weak in types]

@@ -15,6 +15,7 @@ from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from jaxboost.runtime.arrays import device_put, is_traced, is_transforming
+from jaxboost.runtime.forks import refuse_after_fork
 
 _DLPACK_CPU = 1
 
@@ -107,6 +108,7 @@ class Placement:
     @contextmanager
     def active(self) -> Generator[None]:
         """New arrays go to the device, whatever `jax.set_mesh` has said."""
+        refuse_after_fork()
         with ExitStack() as stack:
             if not jax.sharding.get_abstract_mesh().empty:
                 if not is_transforming():

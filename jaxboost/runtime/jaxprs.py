@@ -2,7 +2,7 @@
 
 Caching on the function's identity would train the wrong loss once a global that it reads has
 changed, and would recompile for an equal function defined anew. So every fit traces it again.
-Arrays that it closes over become leaves, and what it computes becomes the static key.
+Copies of the arrays that it closes over become leaves, and what it computes becomes the static key.
 """
 
 import hashlib
@@ -22,6 +22,7 @@ from jax.tree_util import register_dataclass
 from jaxtyping import PyTree
 
 from jaxboost.runtime.arrays import AnyArray, static
+from jaxboost.runtime.closures import refresh
 
 _JAX = str(Path(jax.__file__).parent / "_src")
 _WRAPPERS = "custom_derivatives.py", "solves.py"  # the rules in these files call the user's
@@ -40,6 +41,7 @@ class Program:
     jaxpr: ClosedJaxpr = field(compare=False, repr=False)
     results: PyTree[jax.ShapeDtypeStruct] = field(compare=False, repr=False)
     keepable: bool = field(default=False, compare=False)
+    callees: tuple[Any, ...] = field(default=(), repr=False)  # code that a jaxpr only names
 
     def input_shapes(self) -> list[list[jax.ShapeDtypeStruct]]:
         """Those of the constants, and those of the arguments' leaves."""
@@ -83,13 +85,80 @@ class Traced:
 
 def trace(fn: Callable[..., Any], *args: Any) -> Traced:
     """`args` are pytrees of arrays or of their shapes."""
+    refresh(fn)
     # A new lambda misses JAX's cache.
     jaxpr, results = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
-    text, constants = f"{jaxpr}{jax.tree.structure((args, results))}", list(jaxpr.consts)
+    jaxpr = _with_copies(jaxpr)
+    return _keyed(jaxpr, list(jaxpr.consts), jax.tree.structure(args), results)
+
+
+def _keyed(jaxpr: Any, constants: list[Any], arguments: Any, results: Any) -> Traced:
     jaxpr = jaxpr.replace(consts=[None] * len(constants))  # so that a key keeps no array alive
+    text = f"{jaxpr}{arguments}{jax.tree.structure(results)}"
     keepable = " at 0x" not in text and not any(map(_hides_code, equations(jaxpr)))
-    program = Program(hashlib.sha256(text.encode()).digest(), jaxpr, results, keepable)
+    callees = tuple(dict.fromkeys(chain(*map(_callees, equations(jaxpr)))))
+    program = Program(hashlib.sha256(text.encode()).digest(), jaxpr, results, keepable, callees)
     return Traced(constants, _with_values(program, list(_values(jaxpr))))
+
+
+def _callees(equation: JaxprEqn) -> list[Any]:
+    """Its primitive, and any Python function that it calls at run time. Names can coincide."""
+    calls_back = "callback" in equation.primitive.name
+    return [equation.primitive, *filter(callable, equation.params.values() if calls_back else ())]
+
+
+def _with_copies(jaxpr: Any) -> Any:
+    """A jaxpr shares the memory of the user's NumPy arrays, which may be edited later."""
+
+    def copy(part: Any) -> Any:
+        if isinstance(part, Literal):
+            return Literal(copy(part.val), part.aval)
+        if type(part) is tuple:
+            return tuple(map(copy, part))
+        if hasattr(part, "eqns") and _may_share_memory(part):
+            return _with_copies(part)
+        return part.copy() if isinstance(part, np.ndarray) else part
+
+    def copy_equation(e: JaxprEqn) -> JaxprEqn:
+        params = {name: copy(value) for name, value in e.params.items()}
+        return e.replace(invars=list(map(copy, e.invars)), params=params)
+
+    eqns, outvars = list(map(copy_equation, jaxpr.eqns)), list(map(copy, jaxpr.outvars))
+    return jaxpr.replace(eqns=eqns, outvars=outvars, consts=list(map(copy, jaxpr.consts)))
+
+
+def _may_share_memory(jaxpr: Any) -> bool:
+    """JAX's own inner jaxprs are left as they are, as it caches their derivatives by identity."""
+    inner = chain(*map(_inner_jaxprs, jaxpr.eqns))
+    users = _JAX not in (jaxpr.debug_info.func_src_info or "")
+    return users or bool(jaxpr.consts) or any(map(_may_share_memory, inner))
+
+
+def with_numbers_as_constants(fn: Traced) -> Traced:
+    """The floats that are written in `fn` become leaves, so that new ones compile nothing.
+
+    Whole exponents stay in the program, where XLA turns them into products.
+    """
+    jaxpr, variables, numbers = fn.program.jaxpr, [], []
+
+    def lift(atom: Any, is_exponent: bool) -> Any:
+        if not isinstance(atom, Literal) or not jax.dtypes.issubdtype(atom.aval.dtype, np.floating):
+            return atom
+        if is_exponent and float(atom.val).is_integer():
+            return atom
+        variables.append(Var(atom.aval))
+        with np.errstate(over="ignore"):
+            numbers.append(np.asarray(atom.val, atom.aval.dtype))
+        return variables[-1]
+
+    def lift_inputs(e: JaxprEqn) -> JaxprEqn:
+        exponent = 1 if e.primitive.name == "pow" else None
+        return e.replace(invars=[lift(atom, i == exponent) for i, atom in enumerate(e.invars)])
+
+    eqns = list(map(lift_inputs, jaxpr.eqns))
+    constants = [*fn.constants, *numbers]
+    jaxpr = jaxpr.replace(constvars=[*jaxpr.constvars, *variables], eqns=eqns, consts=constants)
+    return _keyed(jaxpr, constants, None, fn.program.results)
 
 
 def with_key_of(derive: Callable[..., Traced | None], fn: Traced, *args: Any) -> Traced | None:
@@ -98,7 +167,7 @@ def with_key_of(derive: Callable[..., Traced | None], fn: Traced, *args: Any) ->
     That takes half as long as a small fit, so it is remembered if the rules are all JAX's own.
     """
     rules = _custom_rules(fn.program.jaxpr)
-    key = derive, fn.program.digest, *rules
+    key = derive, fn.program.digest, fn.program.callees, *rules
     program = _DERIVED.get(key) or _combined(fn, derive(fn, *args))
     if all(rules):
         if len(_DERIVED) >= _REMEMBERED:
@@ -114,12 +183,13 @@ def _combined(fn: Traced, other: Traced | None) -> Program | None:
         return None
     keepable = fn.program.keepable and other.program.keepable
     both = replace(fn.program, digest=fn.program.digest + other.program.digest, keepable=keepable)
+    both = replace(both, callees=fn.program.callees + other.program.callees)
     return _with_values(both, [c for c in other.constants if not isinstance(c, jax.core.Tracer)])
 
 
 def _with_values(program: Program, values: list[Any]) -> Program:
     """Add values that are compiled into the program to its digest."""
-    digest = hashlib.sha256(b"".join([program.digest, *map(_to_bytes, values)])).digest()
+    digest = hashlib.sha256(b"".join([program.digest, *map(to_bytes, values)])).digest()
     keepable = program.keepable and all(np.size(value) <= 1 for value in values)
     return replace(program, digest=digest, keepable=keepable)
 
@@ -155,7 +225,7 @@ def equations(jaxpr: ClosedJaxpr, seen: set[int] | None = None) -> Iterator[Jaxp
                 yield from equations(inner, seen)
 
 
-def _to_bytes(value: Any) -> bytes:
+def to_bytes(value: Any) -> bytes:
     is_key = jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key)
     return np.asarray(jax.random.key_data(value) if is_key else value).tobytes()
 
