@@ -19,8 +19,8 @@ from jaxboost.data.dataset import Data
 from jaxboost.distributed import mesh as meshes
 from jaxboost.kernels import choose_kernels
 from jaxboost.losses.loss import Loss
+from jaxboost.model.frozen_link import freeze, trace_link
 from jaxboost.model.model import Model
-from jaxboost.model.predict import trace_link
 from jaxboost.model.spec import Spec, margin_rows
 from jaxboost.objective import checks
 from jaxboost.objective.bind import bind
@@ -61,7 +61,7 @@ def init(
         scoring, known = Scoring(loss, metrics, n_outputs, own, shift), earlier or fixed
         spec = Spec(
             schema=data.features[1] if known is None else known.spec.schema,
-            link=loss.link,
+            link=freeze(loss.link, n_outputs, data.extras, own),
             n_outputs=n_outputs,
             offset=tuple(shift.offset.tolist()),
             needs_margin=data.base_margin is not None,

@@ -12,8 +12,8 @@ from jaxboost.data.bins import Bins
 from jaxboost.data.dataset import Data
 from jaxboost.data.schema import Schema
 from jaxboost.losses.loss import Loss
+from jaxboost.model.frozen_link import link_arguments
 from jaxboost.model.model import Model
-from jaxboost.model.predict import link_arguments
 from jaxboost.objective.bind import loss_arguments
 from jaxboost.runtime.arrays import is_traced
 from jaxboost.tree.constraints import Constraints

@@ -44,11 +44,11 @@ def save(path: str | os.PathLike[str], model: dict[str, Any]) -> None:
         write(file, model)
 
 
-def load(path: str | os.PathLike[str], link: Any) -> dict[str, Any]:
+def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The fields of a `Model`, validated."""
     with open(path, "rb") as file:
         try:
-            model = read(file, link)
+            model = read(file, None)
             validate(**model)
         except _NewerFormatError as error:
             raise ValueError(f"{os.fspath(path)!r}: {error}") from None

@@ -19,6 +19,7 @@ from jaxboost.data.dataset import Data, as_data
 from jaxboost.losses.links import link_name
 from jaxboost.model import files, predict
 from jaxboost.model.explain import importances, shap_values, trees_table
+from jaxboost.model.frozen_link import FrozenLink, freeze, original
 from jaxboost.model.predict import HostTrees
 from jaxboost.model.spec import Linear, Spec, UnsavedLink, margin_rows
 from jaxboost.model.validation import checked_trees
@@ -272,14 +273,17 @@ class Model(PicklesByPublicName):
         files.write(file, vars(self) | {"loss_params": None})
         return {
             "file": file.getvalue(),
-            "link": None if link_name(link) or isinstance(link, UnsavedLink) else link,
+            "link": None if link_name(link) or isinstance(link, UnsavedLink) else original(link),
+            "link_records": link.records() if isinstance(link, FrozenLink) else [],
             "loss_params": self.loss_params,
             "n_jobs": self.spec.n_jobs,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "file" in state:  # version 0.1.0 pickled the fields themselves
-            stored = files.read(io.BytesIO(state["file"]), state["link"])
+            link, records = state["link"], state.get("link_records", ())
+            link = None if link is None else FrozenLink(link, records)
+            stored = files.read(io.BytesIO(state["file"]), link)
             spec = replace(stored["spec"], n_jobs=state["n_jobs"])
             writable = deepcopy({name: stored[name] for name in ("history", "linear")})
             state = stored | writable | {"spec": spec, "loss_params": state["loss_params"]}
@@ -309,7 +313,18 @@ class Model(PicklesByPublicName):
 
 def load(path: str | os.PathLike[str], link: Any = None) -> Model:
     """Read a file written by `Model.save`. Pass the link again unless it was a built-in one."""
-    return Model(**files.load(path, link))
+    stored = files.load(path)
+    spec, own = stored["spec"], link_name(stored["spec"].link)
+    if link is not None and own and link is not spec.link:
+        raise ValueError(
+            f"{os.fspath(path)!r} has the built-in link {own}, which link= would replace. Drop "
+            "link=, or apply your function to predict_raw."
+        )
+    if link is not None:
+        stored["spec"] = replace(
+            spec, link=freeze(link, spec.n_outputs, None, stored["loss_params"])
+        )
+    return Model(**stored)
 
 
 def _like(data: Data, result: Any, placement: Placement) -> Any:

@@ -1,6 +1,5 @@
 """From features to raw scores, on the host's cores or in JAX; and from those through the link."""
 
-from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any
 
@@ -15,10 +14,11 @@ from jaxboost.kernels import choose_kernels
 from jaxboost.kernels.cpu.predict import host_forest, walk_on_host
 from jaxboost.kernels.cpu.sweep import Plan, plan_sweep, sweep
 from jaxboost.losses.links import LINKS, link_name
-from jaxboost.objective.signatures import choose_dtypes, named_arguments, shapes, trace_explained
+from jaxboost.model.frozen_link import link_arguments, trace_link
 from jaxboost.runtime.arrays import aligned_zeros, is_traced, pad_rows, padded_size
 from jaxboost.runtime.cached_jit import cached_jit
 from jaxboost.runtime.devices import Placement, mesh_of, row_axes, sharded_like
+from jaxboost.runtime.forks import refuse_after_fork
 from jaxboost.runtime.intrinsics import SWEEP_BLOCK
 from jaxboost.runtime.jaxprs import Traced
 from jaxboost.runtime.threads import in_threads, thread_count
@@ -158,37 +158,16 @@ def _walk_shards(
     )(forest, X[1:], sharded_like(X.values, X.values))
 
 
-def link_arguments(
-    link: Callable[..., Any] | None, extras: Collection[str], params: Any
-) -> list[str]:
-    if link is None or link in _BUILT_IN:
-        return []
-    return named_arguments(link, 1, extras, ["params"] * (params is not None), "link")
-
-
-def trace_link(
-    link: Any, raw: Any, extras: dict[str, Any], params: Any
-) -> tuple[dict[str, Any], Traced]:
-    """The extras that the link names, and the link as `fn(raw, extras, params)` of one row."""
-    names = link_arguments(link, extras, params)
-
-    def call(raw: Array, inputs: dict[str, Any], params: Any) -> Any:
-        return link(raw, **{name: (inputs | {"params": params})[name] for name in names})
-
-    def attempt(inputs: dict[str, Any]) -> Traced:
-        return trace_explained("link", call, shapes(raw, 1), shapes(inputs, 1), shapes(params))
-
-    return choose_dtypes({name: extras[name] for name in names if name != "params"}, attempt)
-
-
 def apply_link(link: Any, raw: Float[Any, "n ..."], extras: dict[str, Any], params: Any) -> Any:
     if link is None:
         return raw
+    refuse_after_fork()
     if link in _BUILT_IN:
         # The disk's look-up would double the time for one row.
         return _BUILT_IN[link](raw) if len(raw) == 1 else _map_built_in(link_name(link), raw)
     inputs, fn = trace_link(link, raw, extras, params)
-    return _map_rows(fn, raw, inputs, params)
+    takes_params = params is not None and "params" in link_arguments(link, extras, params)
+    return _map_rows(fn, raw, inputs, params if takes_params else None)
 
 
 @cached_jit(static_argnums=(0,))

@@ -12,6 +12,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from jaxboost.model.frozen_link import freeze, original
 from jaxboost.model.model import Model
 from jaxboost.pickles import PicklesByPublicName
 from jaxboost.runtime.files import write_bytes
@@ -46,8 +47,9 @@ class Booster(PicklesByPublicName):
         self.objective, self.params = read_objective(merged), merged
         unseen = {key: v for key, v in merged.items() if key not in self._warned}
         self._warned |= parameters.warn_about_unused(unseen, self.objective.settings)
-        if self._model is not None and self.model.spec.link is not self.objective.loss.link:
-            self._respecify(link=self.objective.loss.link)
+        link = self.objective.loss.link
+        if self._model is not None and original(self.model.spec.link) is not link:
+            self._respecify(link=freeze(link, self.model.spec.n_outputs, {}, None))
 
     @property
     def model(self) -> Model:

@@ -20,6 +20,7 @@ from jaxboost.config import read_params
 from jaxboost.data.bins import Bins
 from jaxboost.losses import Loss
 from jaxboost.losses.checks import count_columns
+from jaxboost.model.frozen_link import freeze
 from jaxboost.model.model import Model
 from jaxboost.model.spec import Spec
 from jaxboost.objective.bind import bind
@@ -83,7 +84,8 @@ def empty_model(
     if np.size(start) not in (1, k):
         raise ValueError(f"base_score must be one number, or one for each of the {k} outputs.")
     width, trees = options.leaf_width(k), options.trees_per_round(k)
-    spec = Spec(dtrain.schema, objective.loss.link, n_outputs, (0.0,) * k, False, trees)
+    link = freeze(objective.loss.link, n_outputs, {}, None)
+    spec = Spec(dtrain.schema, link, n_outputs, (0.0,) * k, False, trees)
     intercept, spec = as_real(np.ravel(start) + np.zeros(k)), replace(spec, n_jobs=options.n_jobs)
     return Model(no_trees(width, real_dtype()), intercept, -1, {}, None, spec)
 
