@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
@@ -22,17 +23,42 @@ def clip_value(x: Float[Array, "*shape"], limit: float) -> Float[Array, "*shape"
     return jnp.clip(fixed, -limit, limit) + (x - fixed)
 
 
+def exp_remainder(t: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """exp(t) − 1 − t, by its series near zero, where those terms cancel."""
+    near = jnp.abs(t) < 0.25
+    small, series = jnp.where(near, t, 0), 1.0
+    for order in range(13 if jnp.result_type(t) == np.float64 else 8, 2, -1):
+        series = 1 + small * (1 / order) * series
+    return jnp.where(near, small**2 / 2 * series, safe_exp(t) - 1 - t)
+
+
+def with_value(formula: Float[Array, ""], value: Float[Array, ""]) -> Float[Array, ""]:
+    """A more precise `value`, with the derivatives of a cheaper formula for the same thing."""
+    return lax.stop_gradient(value) + (formula - lax.stop_gradient(formula))
+
+
+def stirling_error(x: Float[Array, ""]) -> Float[Array, ""]:
+    """log Γ(x + 1) − log(√(2πx) (x/e)ˣ), for x > 0."""
+    # Γ(x + 1) = x Γ(x) moves a small x up to where the series is accurate.
+    is_small = x < 4
+    small = jnp.where(is_small, x, 1)
+    rise = (small + 1) * (small + 2) * (small + 3) / (small + 4) ** 3
+    moved = (small + 0.5) * (jnp.log(small + 4) - jnp.log(small)) - jnp.log(rise) - 4
+    return _stirling_series(jnp.where(is_small, x + 4, x)) + jnp.where(is_small, moved, 0)
+
+
+def _stirling_series(x: Float[Array, ""]) -> Float[Array, ""]:
+    u = 1 / x
+    return u * (1 / 12 - u**2 * (1 / 360 - u**2 / 1260))
+
+
 def log_rising_ratio(x: Float[Array, ""], n: Float[Array, ""] | float) -> Float[Array, ""]:
     """log(Γ(x + n) / (Γ(x) xⁿ)), with no difference of two large log-gammas."""
-
-    def series(x: Float[Array, ""]) -> Float[Array, ""]:
-        u = 1 / x
-        return u * (1 / 12 - u**2 * (1 / 360 - u**2 / 1260))
-
     # Γ(x + 1) = x Γ(x) moves x up to where Stirling's series is accurate.
     far = x + 4
     moved = sum(jnp.log1p(n / (x + step)) for step in range(4))
-    stirling = (far + n - 0.5) * jnp.log1p(n / far) - n + series(far + n) - series(far)
+    series = _stirling_series(far + n) - _stirling_series(far)
+    stirling = (far + n - 0.5) * jnp.log1p(n / far) - n + series
     return stirling + n * jnp.log1p(4 / x) - moved
 
 

@@ -2,6 +2,9 @@
 
 In a group, tied scores count as the mean over all their orders. A group weighs the mean of its
 rows' weights, and scores 1 if it has no relevant row. Rows of weight zero are left out.
+
+Each metric adds up what a ranking loses apart from what it earns. A perfect one loses exactly 0, so
+it scores exactly 1 however the sums round.
 """
 
 from collections.abc import Callable
@@ -56,6 +59,11 @@ def _ratio(part: Scalar, whole: Scalar, default: float) -> Scalar:
     return jnp.where(whole > 0, part / jnp.where(whole > 0, whole, 1), default)
 
 
+def _earned_share(earned: Scalar, lost: Scalar, default: float) -> Scalar:
+    earned = jnp.where(earned < 0, 0, earned)  # by rounding
+    return jnp.where((lost <= 0) & (earned > 0), 1, _ratio(earned, earned + lost, default))
+
+
 def _over_classes(
     binary: Callable[[Column, Column, Column], tuple[Scalar, Scalar]],
     prediction: Rows,
@@ -63,7 +71,7 @@ def _over_classes(
     weight: Column,
     default: float,
 ) -> Scalar:
-    """The mean of a binary ratio over the classes or label columns for which it is defined."""
+    """The mean over the classes or label columns for which `binary` earns or loses anything."""
     if prediction.ndim == 2 and y.ndim == 1:
         k = prediction.shape[1]
         y = y[:, None] if k == 1 else y[:, None] == jnp.arange(k)
@@ -73,12 +81,13 @@ def _over_classes(
             f"{prediction.shape[1:]} and labels of shape {y.shape[1:]}."
         )
     scores, labels = (a.reshape(len(weight), -1).T for a in (prediction, y.astype(weight.dtype)))
-    share = weight / jnp.sum(weight)
+    share = weight / jnp.max(weight)  # equal weights become ones, which add up exactly
     if len(scores) == 1:  # a batch of one would copy its rows for each kernel
-        part, whole = binary(scores[0], labels[0], share)
+        earned, lost = binary(scores[0], labels[0], share)
     else:
-        part, whole = jax.vmap(binary, (0, 0, None))(scores, labels, share)
-    mean = _ratio(jnp.sum(_ratio(part, whole, 0)), jnp.sum(whole > 0), default)
+        earned, lost = jax.vmap(binary, (0, 0, None))(scores, labels, share)
+    each = _earned_share(earned, lost, 0)
+    mean = _earned_share(jnp.sum(each), jnp.sum(1 - each, where=earned + lost > 0), default)
     # Traced labels escape `check_labels`.
     return jnp.where(jnp.all(weight * labels * (1 - labels) >= 0), mean, jnp.nan)
 
@@ -117,8 +126,8 @@ def auc(prediction: Rows, y: Rows, weight: Column) -> Scalar:
 
     def binary(score: Column, y: Column, weight: Column) -> tuple[Scalar, Scalar]:
         positive, negative = weight * y, weight * (1 - y)
-        pairs = _pairs(argsort(score), score.astype(weight.dtype), positive, negative)
-        return pairs, jnp.sum(positive) * jnp.sum(negative)
+        lost = _pairs(argsort(score), score.astype(weight.dtype), negative, positive)
+        return jnp.sum(positive) * jnp.sum(negative) - lost, lost
 
     return _over_classes(binary, prediction, y, weight, default=0.5)
 
@@ -129,8 +138,9 @@ def aucpr(prediction: Rows, y: Rows, weight: Column) -> Scalar:
     def binary(score: Column, y: Column, weight: Column) -> tuple[Scalar, Scalar]:
         order = argsort(-score)
         positive, end = (weight * y)[order], run_last(run_starts(score[order]))
-        precision = _ratio(jnp.cumsum(positive), jnp.cumsum(weight[order]), 0)[end]
-        return jnp.sum(positive * precision), jnp.sum(positive)
+        hits, misses = jnp.cumsum(positive)[end], jnp.cumsum((weight * (1 - y))[order])[end]
+        each = _ratio(positive, hits + misses, 0)
+        return jnp.sum(each * hits), jnp.sum(each * misses)
 
     return _over_classes(binary, prediction, y, weight, default=0)
 
@@ -153,7 +163,7 @@ def concordance(
     time_rank = jnp.zeros_like(time_rank).at[by_time].set(time_rank)
     by_risk = argsort(prediction) if strata is None else argsort(strata, prediction)
     stratum = jnp.zeros(n, int) if strata is None else strata
-    weight = weight / jnp.sum(weight)
+    weight = weight / jnp.max(weight)
 
     # A radix sort by time, from the top bit down, meets each pair once: at the first bit where
     # their ranks differ. It is stable, so rows that agree above that bit stay in order of risk.
@@ -162,17 +172,20 @@ def concordance(
         later = (rank >> bit) % 2 == 1
         block = run_starts(rank >> (bit + 1), stratum[order])
         total = _running_total(jnp.where(later, w, 0))
-        before = total[run_first(block)]
-        beaten = _midpoint(total, block | run_starts(prediction[order])) - before
-        met = total[run_last(block) + 1] - before
+        tie, end = block | run_starts(prediction[order]), run_last(block)
+        middle = _midpoint(total, tie)
+        # Running totals round, so whether any such row has as high a risk is found by position.
+        last_later = lax.cummax(jnp.where(later & (w > 0), jnp.arange(n), -1))[end]
+        lost = jnp.where(last_later >= run_first(tie), total[end + 1] - middle, 0)
+        beaten = middle - total[run_first(block)]
         event = jnp.where(later | censored[order], 0, w)
         moved = jnp.cumsum(later)
         place = jnp.where(later, n - moved[-1] + moved - 1, jnp.arange(n) - moved)
-        return order.at[place].set(order), jnp.sum(event * jnp.stack([beaten, met]), axis=1)
+        return order.at[place].set(order), jnp.sum(event * jnp.stack([beaten, lost]), axis=1)
 
     _, pairs = lax.scan(count_pairs, by_risk, jnp.arange(n.bit_length()), reverse=True)
-    concordant, comparable = pairs.sum(axis=0)
-    return _ratio(concordant, comparable, 0.5)
+    concordant, discordant = pairs.sum(axis=0)
+    return _earned_share(concordant, discordant, 0.5)
 
 
 def ordered_pairs(
@@ -243,10 +256,10 @@ def _sum_by(ids: Ids, values: Column) -> Column:
     return segment_sum(values, ids, len(ids))
 
 
-def _mean_over_groups(score: Column, ideal: Column, ids: Ids, weight: Column) -> Scalar:
+def _mean_over_groups(lost: Column, ideal: Column, ids: Ids, weight: Column) -> Scalar:
     group_weight = _sum_by(ids, weight) / jnp.maximum(_sum_by(ids, jnp.ones_like(weight)), 1)
-    ratio = jnp.where(ideal > 0, score / jnp.where(ideal > 0, ideal, 1), 1)
-    return jnp.sum(group_weight * ratio) / jnp.sum(group_weight)
+    lost = _ratio(lost, ideal, 0)
+    return _earned_share(jnp.sum(group_weight * (1 - lost)), jnp.sum(group_weight * lost), jnp.nan)
 
 
 def ndcg(
@@ -261,9 +274,10 @@ def ndcg(
     ideal = gains[argsort(ids, -gains)]
     worth = discount(jnp.arange(n) - run_first(run_starts(sorted_ids)), k or n)
     tie = run_first(run_starts(sorted_ids, score))
-    shared = _sum_by(tie, ranked)[tie] / _sum_by(tie, jnp.ones_like(ranked))[tie]
-    found, best = _sum_by(sorted_ids, shared * worth), _sum_by(sorted_ids, ideal * worth)
-    return _mean_over_groups(found, best, ids, weight)
+    # A tie's mean is taken from its first gain, so that equal gains stay as they are.
+    spread = _sum_by(tie, ranked - ranked[tie])[tie] / _sum_by(tie, jnp.ones_like(ranked))[tie]
+    lost = _sum_by(sorted_ids, (ideal - ranked[tie] - spread) * worth)
+    return _mean_over_groups(lost, _sum_by(sorted_ids, ideal * worth), ids, weight)
 
 
 def mean_average_precision(
@@ -281,5 +295,6 @@ def mean_average_precision(
     chance = (tied_hits - 1) / jnp.maximum(tied - 1, 1)
     precision = (hits[low] - hits[top] + (row - low) * chance + 1) / (row - top + 1)
     credit = jnp.where(row - top < (k or n), tied_hits / tied * precision, 0)
-    most = jnp.minimum(_sum_by(sorted_ids, hit.astype(weight.dtype)), k or n)
-    return _mean_over_groups(_sum_by(sorted_ids, credit), most, ids, weight)
+    most = jnp.minimum(_sum_by(sorted_ids, hit.astype(int)), k or n)
+    lost = _sum_by(sorted_ids, (row - top < most[sorted_ids]) - credit)
+    return _mean_over_groups(lost, most, ids, weight)

@@ -7,15 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import gammaln
 from jaxtyping import Array, Float
 
 from jaxboost import losses
 from jaxboost.boosting.evaluation import Scorer, make_scorer
+from jaxboost.losses.numerics import stirling_error
 from jaxboost.metrics import Metric, as_metric, ordering, pointwise
 from jaxboost.metrics.ordering import mean_average_precision, ndcg, run_first, run_last, run_starts
 from jaxboost.model.model import Model
 from jaxboost.runtime.arrays import Column, Scalar, as_real, pad_rows
+from jaxboost.runtime.forks import refuse_after_fork
 from jaxboost.runtime.sorting import argsort
 from jaxboost.xgb.dmatrix import Rows
 from jaxboost.xgb.objectives import DEFAULT_TOP, XGBObjective, risk_sets
@@ -51,7 +52,7 @@ def _named(name: str, slope: float, levels: tuple[float, ...], exp_gain: bool) -
         "rmsle": lambda p, y, weight: pointwise.rmse(jnp.log1p(p), jnp.log1p(y), weight),
         "mape": _mean_of(lambda p, y: jnp.abs((y - p) / y)),
         "mphe": _mean_of(lambda p, y: jax.vmap(losses.pseudo_huber(slope))(p.ravel(), y.ravel())),
-        "poisson-nloglik": _mean_of(lambda p, y: gammaln(y + 1) + p - y * jnp.log(p + 1e-16)),
+        "poisson-nloglik": _mean_of(_poisson_nloglik),
         "gamma-nloglik": _mean_of(lambda p, y: y / p + jnp.log(p)),
         "gamma-deviance": _mean_of(lambda p, y: _gamma_deviance(p + 1e-6, y + 1e-6)),
         "quantile": _pinball(levels),
@@ -83,6 +84,13 @@ def _mean_of(term: Callable[[Values, Values], Values]) -> Callable[..., Scalar]:
 
 def _error(threshold: float) -> Callable[..., Scalar]:
     return lambda prediction, y, weight: pointwise.error(1.0 * (prediction > threshold), y, weight)
+
+
+def _poisson_nloglik(p: Values, y: Values) -> Values:
+    """The deviance and Stirling's formula, as log y! and y log p cancel at large counts."""
+    count = jnp.where(y > 0, y, 1)
+    at_best = jnp.where(y > 0, jnp.log(2 * jnp.pi * count) / 2 + stirling_error(count), 0)
+    return losses.poisson(jnp.log(p + 1e-16), y) + at_best
 
 
 def _gamma_deviance(p: Values, y: Values) -> Values:
@@ -121,7 +129,7 @@ def _over_classes(binary: Callable[..., Scalar]) -> Callable[..., Scalar]:
         scores, labels = (a.reshape(len(weight), -1).T for a in (prediction, y))
         values, positive = jax.vmap(binary, (0, 0, None))(scores, labels, weight), labels @ weight
         values = jnp.where((positive > 0) & ((1 - labels) @ weight > 0), values, jnp.nan)
-        return jnp.average(values, weights=positive if by_class else None)
+        return 1 - jnp.average(1 - values, weights=positive if by_class else None)  # ones give 1
 
     return fn
 
@@ -136,7 +144,10 @@ def _interpolated_precision(score: Column, y: Column, weight: Column) -> Scalar:
     precision = hits / rows
     bend = (hit[before] - precision * seen[before]) * jnp.log1p(rows / seen[before])
     area = precision * (hits + jnp.where(seen[before] > 0, bend, 0))
-    return jnp.sum(area, where=tie_start & (hits > 0) & (rows > 0)) / hit[-1]
+    total = jnp.sum(area, where=tie_start & (hits > 0) & (rows > 0)) / hit[-1]
+    worst_hit = jnp.min(score, where=weight * y > 0, initial=jnp.inf)
+    is_perfect = jnp.all((score < worst_hit) | (weight * (1 - y) == 0))
+    return jnp.where(is_perfect, 1, jnp.minimum(total, 1))  # as the sums round
 
 
 _auc = _over_classes(ordering.auc)
@@ -177,6 +188,7 @@ def score_rows(
     metrics = read_metrics(params, objective)
     if not (columns := name_columns(params, objective, metrics)):
         return {}
+    refuse_after_fork()
     rows = get_rows()
     raw = pad_rows(as_real(rows.base_margin).reshape(len(rows), -1), rows.padded_rows)
     scorer = make_scorer(objective.loss, metrics, rows, model.spec.n_outputs, None)
