@@ -11,21 +11,24 @@ import jax.numpy as jnp
 import numpy as np
 import scipy  # which loads its parts on first use
 from jax import lax
-from jax.scipy.special import gammaln, ndtri
+from jax.scipy.special import ndtri
 from jax.scipy.stats import norm
 from jaxtyping import Array, Float
 
 from jaxboost.losses import checks, links
 from jaxboost.losses.loss import Loss
-from jaxboost.losses.numerics import clip_value, log_rising_ratio
+from jaxboost.losses.numerics import clip_value, exp_remainder, log_rising_ratio, stirling_error
 from jaxboost.metrics import Metric
+from jaxboost.metrics.argument_order import refuse_targets_first
 from jaxboost.metrics.pointwise import rmse
 from jaxboost.runtime.arrays import Scalar, Vector
+from jaxboost.runtime.forks import refuse_after_fork
 
 Function = Callable[..., Any]
 
 _QUADRATURE_POINTS = 7
 _QUANTILE_DRAWS = 4096
+_LEAST_SPREAD, _MOST_SPREAD = 1e-15, 1e16
 
 Rule = tuple[Float[Array, "points *m"], Float[Array, " points"]]
 
@@ -74,6 +77,7 @@ class Likelihood(Loss):
         return found if isinstance(prediction, jax.Array) else np.array(found)
 
     def _rows(self, prediction: Any, extras: dict[str, Any]) -> tuple[Array, dict[str, Array]]:
+        refuse_after_fork()
         rows = jnp.asarray(prediction, float)
         if rows.ndim == 0 or (rows.ndim == 1 and self.n_outputs is not None):
             raise ValueError(
@@ -116,6 +120,7 @@ def likelihood(
             "likelihood takes a log-density (pred, y) and a sampler (prediction, key), or one "
             "function from a prediction to a distribution, such as NumPyro's."
         )
+    refuse_targets_first(density, "log-density")
     named = _extras(link, 1) | _extras(points, 1) | _extras(quantile, 2) | _extras(sample, 2)
     named |= _extras(density, 1 if sample is None else 2)
 
@@ -221,6 +226,23 @@ def _standardize(residual: Array, log_scale: Array) -> Array:
     return clip_value(residual * jnp.exp(-clip_value(log_scale, 40)), 1e9)
 
 
+def _check_spread(y: np.ndarray) -> None:
+    """The links hold a scale between e⁻⁴⁰ and e⁴⁰, and a fit needs some room on either side."""
+    sample = np.asarray(y[:: max(1, len(y) // 4096)], np.float64)
+    deviations = np.abs(sample - np.median(sample, axis=0))
+    for column in deviations.reshape(len(sample), -1).T:
+        if 0 < column.mean() < _LEAST_SPREAD or np.median(column) > _MOST_SPREAD:
+            raise ValueError(
+                f"y varies by about {column.mean():.3g}, and this likelihood handles from "
+                f"{_LEAST_SPREAD:g} to {_MOST_SPREAD:g}. Rescale y towards 1."
+            )
+
+
+def _check_location_scale(y: np.ndarray) -> None:
+    checks.finite_column(y)
+    _check_spread(y)
+
+
 def _normal(pred: Vector, y: Scalar) -> Scalar:
     return norm.logpdf(_standardize(y - pred[0], pred[1])) - pred[1]
 
@@ -238,7 +260,7 @@ normal = likelihood(
     link=links.location_scale,
     quantile=lambda prediction, level: prediction[0] + prediction[1] * ndtri(level),
     points=_normal_points,
-    check=checks.finite_column,
+    check=_check_location_scale,
     metric=_RMSE,
 )
 
@@ -274,7 +296,7 @@ student_t = likelihood(
     link=links.location_scale_df,
     quantile=_student_t_quantile,
     points=_student_t_points,
-    check=checks.finite_column,
+    check=_check_location_scale,
     metric=_RMSE,
 )
 
@@ -312,6 +334,7 @@ def _check_multivariate(y: np.ndarray) -> None:
             "For one, use normal."
         )
     checks.finite(y)
+    _check_spread(y)
 
 
 def _count_parameters(y: np.ndarray) -> int:
@@ -332,10 +355,18 @@ multivariate_normal = likelihood(
 
 
 def _negative_binomial(pred: Vector, y: Scalar) -> Scalar:
-    size = 1 / links.mean_dispersion(pred)[1]
-    log_odds = pred[0] - jnp.log(size)
-    constant = log_rising_ratio(size, y) - gammaln(y + 1)
-    return constant + y * pred[0] - (y + size) * jax.nn.softplus(log_odds)
+    """The saddle-point form: two deviances, and Stirling's formula for the log-gammas.
+
+    The textbook's terms are of size y log y, and float32 loses their sum at large counts.
+    """
+    dispersion, count = links.mean_dispersion(pred)[1], jnp.where(y > 0, y, 1)
+    size, softplus = 1 / dispersion, jax.nn.softplus
+    log_odds, seen_log_odds = (a + jnp.log(dispersion) for a in (pred[0], jnp.log(count)))
+    deviance = size * exp_remainder(softplus(seen_log_odds) - softplus(log_odds))
+    deviance += count * exp_remainder(softplus(-seen_log_odds) - softplus(-log_odds))
+    spread = (jnp.log(2 * jnp.pi * count) + softplus(seen_log_odds)) / 2
+    errors = stirling_error(count + size) - stirling_error(size) - stirling_error(count)
+    return jnp.where(y > 0, errors - spread - deviance, -size * softplus(log_odds))
 
 
 def _negative_binomial_sample(prediction: Vector, key: Array) -> Array:

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxboost.losses import checks, links
 from jaxboost.losses.loss import Loss
-from jaxboost.losses.numerics import safe_exp
+from jaxboost.losses.numerics import exp_remainder, safe_exp, with_value
 from jaxboost.runtime.arrays import Scalar, is_traced
 
 Outputs = Float[Array, "*m"]
@@ -104,12 +104,15 @@ def _one_for_zero(y: Scalar) -> Scalar:
 
 
 def _poisson(pred: Scalar, y: Scalar) -> Scalar:
-    return safe_exp(pred) - y * pred + y * jnp.log(_one_for_zero(y)) - y
+    log_y = jnp.log(_one_for_zero(y))
+    formula, t = safe_exp(pred) - y * pred + y * log_y - y, pred - log_y
+    # Its terms are of size y log y, and near the target they cancel to about 1.
+    return with_value(formula, jnp.where((y > 0) & (t < 1), y * exp_remainder(t), formula))
 
 
 def _gamma(pred: Scalar, y: Scalar) -> Scalar:
     log_ratio = jnp.log(y) - pred
-    return safe_exp(log_ratio) - log_ratio - 1
+    return with_value(safe_exp(log_ratio) - log_ratio - 1, exp_remainder(log_ratio))
 
 
 poisson = Loss(_poisson, link=jnp.exp, check=checks.non_negative, metric="rmse")
@@ -123,7 +126,9 @@ def tweedie(power: float = 1.5) -> Loss:
     a, b = 1 - power, 2 - power
 
     def fn(pred: Scalar, y: Scalar) -> Scalar:
-        constant = y * _one_for_zero(y) ** a / (a * b)
-        return safe_exp(b * pred) / b - y * safe_exp(a * pred) / a + constant
+        size, t = y * _one_for_zero(y) ** a, pred - jnp.log(_one_for_zero(y))
+        formula = safe_exp(b * pred) / b - y * safe_exp(a * pred) / a + size / (a * b)
+        near = size * (exp_remainder(b * t) / b - exp_remainder(a * t) / a)  # nothing cancels
+        return with_value(formula, jnp.where((y > 0) & (jnp.abs(t) < 1), near, formula))
 
     return Loss(fn, link=jnp.exp, check=checks.non_negative, metric="rmse")
