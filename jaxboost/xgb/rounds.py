@@ -27,6 +27,7 @@ from jaxboost.objective.bind import bind
 from jaxboost.objective.checks import check_newton
 from jaxboost.objective.derivatives import differentiate
 from jaxboost.runtime.arrays import as_real, pad_rows, read_only, real_dtype, require
+from jaxboost.runtime.forks import refuse_after_fork
 from jaxboost.runtime.numba_jit import U, entry
 from jaxboost.runtime.threads import in_threads, thread_count
 from jaxboost.runtime.wide import Wide
@@ -68,6 +69,7 @@ def empty_model(
     params: dict[str, Any], objective: XGBObjective, dtrain: DMatrix, estimate: bool
 ) -> Model:
     """No trees yet. Without `estimate`, as for a callback, the default `base_score` is 0.5."""
+    refuse_after_fork()
     rows = dtrain.rows(dtrain.schema)
     n_outputs: Any = objective.loss.n_outputs
     if estimate:
@@ -125,7 +127,7 @@ def grow(
         options |= objective.settings
     if objective.kinked:
         loss, options = _in_units_of_labels(loss, rows, options)
-    training = _seeded(_start(model, loss, rows, evals, options), model, rates)
+    training = _resumed(_start(model, loss, rows, evals, options), model, rates)
     columns, n_rounds = name_columns(params, objective, metrics).items(), model.n_rounds
     forests = [model.forest]
     for _, chunk in run_in_chunks(training, rows):
@@ -157,7 +159,7 @@ def grow_once(
     key = repr(options | {"learning_rate": None}), k, real_dtype()
     if rows.bins.get("callback", [None])[0] != key:
         rows.bins["callback"] = key, _start(model, Loss(parabola, k), rows, {}, options)
-    training = _seeded(rows.bins["callback"][1], model, np.array([rate]))
+    training = _resumed(rows.bins["callback"][1], model, np.array([rate]))
     objective, put = training.problem.objective, training.setup.placement.put
     inputs = put({name: pad_rows(a, rows.padded_rows) for name, a in extras.items()})
     batches = (objective.batches[0]._replace(inputs=inputs | {"y": None}),)
@@ -192,14 +194,13 @@ def _start(model: Model, loss: Loss, rows: Rows, evals: Any, options: dict[str, 
     return replace(training, problem=replace(problem, group=None))  # XGBoost samples single rows
 
 
-def _seeded(training: Training, model: Model, rates: Float[np.ndarray, " rounds"]) -> Training:
-    """The core counts this run's rounds from 0, and they must not repeat the model's draws."""
-    setup, problem = training.setup, training.problem
-    check_same_layout("The model", model, setup.params)
-    seed = np.uint32((int(setup.params.random_state) + 0x9E3779B1 * model.n_rounds) % 2**32)
-    params = replace(problem.params, random_state=setup.placement.put(seed))
+def _resumed(training: Training, model: Model, rates: Float[np.ndarray, " rounds"]) -> Training:
+    """Count rounds on from the model's, as the core keys its draws by that count."""
+    check_same_layout("The model", model, training.setup.params)
+    first = training.setup.placement.put(np.array(model.n_rounds, np.int32))
+    problem, state = replace(training.problem, first_round=first), training.state
     rates = read_rates(rates[:, None], 0, len(rates), len(model.intercept))
-    return replace(training, problem=replace(problem, params=params), rates=rates)
+    return replace(training, problem=problem, state=state._replace(round=first), rates=rates)
 
 
 def _extended(model: Model, forests: list[Forest], n_rounds: int) -> Model:
