@@ -15,7 +15,7 @@ from jaxboost.losses.links import link_name
 from jaxboost.model.spec import UnsavedLink
 from jaxboost.objective.signatures import choose_dtypes, named_arguments, shapes, trace_explained
 from jaxboost.runtime.arrays import is_traced, outside_transformations, real_dtype
-from jaxboost.runtime.forks import refuse_after_fork
+from jaxboost.runtime.forks import jax_would_hang
 from jaxboost.runtime.jaxprs import Traced, to_bytes, with_numbers_as_constants
 
 Row = tuple[Any, dict[str, Any], PyTree]  # a raw score, the extras that the link names, and params
@@ -63,7 +63,8 @@ class FrozenLink:
             self._records[key] = Record(x64, example, fn.program.digest, plain)
         elif record.digest == fn.program.digest:
             fn = replace(fn, constants=record.constants)
-        elif not _are_close(_evaluate(fn, record), record.value):  # as with another version of JAX
+        # Another version of JAX, or a rewritten function, may still compute the same.
+        elif record.value is None or not _are_close(_evaluate(fn, record), record.value):
             raise self._changed()
         self._traces[key] = fn
         return fn
@@ -85,7 +86,7 @@ class FrozenLink:
     def records(self) -> list[tuple]:
         """For a pickle, as plain tuples."""
         for key, record in list(self._records.items()):
-            if record.value is None:
+            if record.value is None and key in self._traces and not jax_would_hang():
                 self._records[key] = record._replace(value=_evaluate(self._traces[key], record))
         return list(map(tuple, self._records.values()))
 
@@ -173,11 +174,10 @@ def _identity(fn: Traced) -> Any:
 
 
 def _evaluate(fn: Traced, record: Record) -> list[np.ndarray]:
-    refuse_after_fork()
     with outside_transformations(), jax.enable_x64(record.x64):
         return list(map(np.array, jax.tree.leaves(jax.jit(Traced.__call__)(fn, *record.example))))
 
 
-def _are_close(new: list[np.ndarray], old: Any) -> bool:
+def _are_close(new: list[np.ndarray], old: list[np.ndarray]) -> bool:
     close = partial(np.allclose, rtol=1e-5, atol=0, equal_nan=True)
     return [a.shape for a in new] == [a.shape for a in old] and all(map(close, new, old))

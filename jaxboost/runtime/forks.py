@@ -16,6 +16,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
+def jax_would_hang() -> bool:
+    return _lost_threads
+
+
 def refuse_after_fork() -> None:
     """Call this before JAX computes anything."""
     if _lost_threads:

@@ -60,7 +60,7 @@ def test_a_fit_killed_while_it_saves_continues_from_the_save_before(tmp_path):
 
 
 def test_a_forked_server_predicts():
-    """The child has none of its parent's threads. A link would need JAX's, and hang."""
+    """The child has none of its parent's threads. A link would need JAX's."""
     code = """
     import os, signal, warnings
     import numpy as np
@@ -74,6 +74,70 @@ def test_a_forked_server_predicts():
     if os.fork() == 0:
         signal.alarm(900)
         print(all((use(rows) == before).all() for use, before in zip(uses, expected)), flush=True)
+        os._exit(0)
+    os.wait()
+    """
+    with start(code) as child:
+        assert child.communicate()[0] == "True\n"
+
+
+def test_what_needs_jax_after_a_fork_is_an_error():
+    code = """
+    import os, pickle, signal, warnings
+    import jax.numpy as jnp
+    import numpy as np
+    import jaxboost as jb
+    from jaxboost import xgb
+    from tests.support.plain import X, fit, squared
+
+    y, few = X[:, 0] ** 2, {"n_estimators": 1}
+    built_in, own = (fit(jb.Loss(squared, link=f), X, y, **few) for f in (jnp.exp, jnp.tanh))
+    training, rows = jb.init(squared, X, y), xgb.DMatrix(X, y)
+    booster = xgb.Booster({"base_score": 0.5})
+    booster.start(rows)
+    uses = {
+        "fit": lambda: fit("absolute", X, y),
+        "step": lambda: jb.step(training),
+        "cv": lambda: jb.cv("absolute", X, y),
+        "refit": lambda: jb.refit(own, "absolute", (X, y)),
+        "influence": lambda: jb.influence(squared, (X, y), (X, y)),
+        "classifier": lambda: jb.Classifier(objective=jb.losses.logistic.fn).fit(X, y > 0.3),
+        "built-in link": lambda: built_in.predict(X[:1]),
+        "own link": lambda: own.predict(X),
+        "sample": lambda: jb.losses.normal.sample(np.ones((3, 2))),
+        "xgb.train": lambda: xgb.train({"objective": "reg:pseudohubererror"}, rows),
+        "Booster.eval": lambda: booster.eval(rows),
+    }
+    expected = own.predict_raw(X)
+    warnings.simplefilter("ignore")
+    if os.fork() == 0:
+        signal.alarm(120)
+        for name, use in uses.items():
+            try:
+                print(name, "gave", type(use()), flush=True)
+            except RuntimeError as error:
+                assert "forked after JAX had started" in str(error)
+        print((pickle.loads(pickle.dumps(own)).predict_raw(X) == expected).all(), flush=True)
+        os._exit(0)
+    os.wait()
+    """
+    with start(code) as child:
+        assert child.communicate()[0] == "True\n"
+
+
+def test_a_fork_before_jax_starts_leaves_it_working():
+    code = """
+    import os, signal, sys, warnings
+    import jax.numpy as jnp
+    import numpy as np
+    import jaxboost as jb
+    from tests.support.model_files import FORMAT_1, TABLE
+
+    model = jb.load(FORMAT_1)
+    warnings.simplefilter("ignore")
+    if os.fork() == 0:
+        signal.alarm(900)
+        print(np.allclose(model.predict(TABLE).sum(axis=1), 1), flush=True)
         os._exit(0)
     os.wait()
     """
