@@ -9,6 +9,7 @@ from jaxtyping import ArrayLike
 
 from jaxboost.losses.links import PicklesLinkByName
 from jaxboost.metrics import Metric
+from jaxboost.metrics.argument_order import refuse_targets_first
 from jaxboost.pickles import PicklesByPublicName
 
 Scope = Literal["row", "group", "all"]
@@ -47,6 +48,9 @@ class Loss(PicklesByPublicName, PicklesLinkByName):
     def __post_init__(self) -> None:
         if not callable(self.fn):
             raise TypeError(f"A loss must be a function of (pred, y), not {self.fn!r}.")
+        refuse_targets_first(self.fn, "loss")
+        if self.curvature is not None:
+            refuse_targets_first(self.curvature, "curvature")
         if self.link is not None and not callable(self.link):
             raise TypeError(f"link must be a function, such as jnp.exp, not {self.link!r}.")
         if self.scope not in ("row", "group", "all"):

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from jaxboost.metrics import ordering, pointwise
+from jaxboost.metrics.argument_order import refuse_targets_first
 from jaxboost.pickles import PicklesByPublicName
 
 __all__ = ["Metric", "as_metric"]
@@ -50,6 +51,9 @@ class Metric(PicklesByPublicName):
     name: str | None = None
     ignores_zero_weight: bool = False
     check: Callable[[Any, int | None], None] | None = None
+
+    def __post_init__(self) -> None:
+        refuse_targets_first(self.fn, "metric")
 
     @property
     def label(self) -> str:

@@ -149,6 +149,11 @@ def _trace_batch(
             error.add_note("No y was given, so the loss got None. If it needs targets, pass y.")
         elif n_outputs is None and _NOT_A_VECTOR.search(str(error)):
             error.add_note("Each row has one score. For K of them, use jb.Loss(fn, n_outputs=K).")
+        if n_outputs and re.search(rf"out of bounds.* size {n_outputs}\b", str(error)):
+            raise IndexError(
+                f"The loss reads past the end of an array: {error}. With n_outputs={n_outputs}, "
+                f"pred has entries 0 to {n_outputs - 1}. Raise n_outputs, or fix the index."
+            ) from error
         raise
     signatures.require_scalar(fn, "loss", _VECTOR_CURES[loss.scope])
     if loss.scope != "row":

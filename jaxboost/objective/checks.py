@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxboost.data.dataset import Data
 from jaxboost.objective.derivatives import differentiate
+from jaxboost.objective.masks import refuse_unmasked_padding
 from jaxboost.objective.objective import Objective
 from jaxboost.runtime.arrays import is_traced, is_transforming
 from jaxboost.runtime.cached_jit import cached_jit
@@ -99,6 +100,7 @@ def check_start(
     if training:
         refuse_extreme_size(data, terms, scores, objective.coupled)
     refuse_hidden_nan(objective, scores, data, g)
+    refuse_unmasked_padding(objective, scores, evaluate_rows)
     refuse_bad_indices(objective, scores, data, (terms != 0) | (g != 0).any(axis=0))
 
 
@@ -247,11 +249,19 @@ def refuse_bad_indices(
         # Outputs that differ show which of them was read.
         pred = scores_on_host[:, row] + np.linspace(0, 0.1, k, dtype=scores.dtype)
         own = jax.tree.map(lambda a, row=row: np.asarray(a[row]), inputs)
-        if _is_out_of_range(batch.fn, pred, own, objective.params):
-            raise ValueError(
-                f"y is {y[row]} in row {row}, and the loss uses it as an index out of range. With "
-                f"{k} outputs, labels must run from 0 to {k - 1}."
+        if not _is_out_of_range(batch.fn, pred, own, objective.params):
+            continue
+        others = (own | {"y": np.full_like(own["y"], label)} for label in (0, 1))
+        if all(_is_out_of_range(batch.fn, pred, other, objective.params) for other in others):
+            raise IndexError(
+                f"The loss reads past the end of an array in {describe_row(data, row)}, whatever y "
+                f"is. With n_outputs={k}, pred has entries 0 to {k - 1}. Raise n_outputs, or fix "
+                "the index."
             )
+        raise ValueError(
+            f"y is {y[row]} in row {row}, and the loss uses it as an index out of range. With "
+            f"{k} outputs, labels must run from 0 to {k - 1}."
+        )
 
 
 def _is_out_of_range(fn: Traced, pred: np.ndarray, inputs: dict[str, Any], params: Any) -> bool:

@@ -16,6 +16,7 @@ from typing import Any
 import jax
 import jax.core
 import numpy as np
+from jax._src import config
 from jax.experimental import checkify
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from jax.tree_util import register_dataclass
@@ -86,8 +87,9 @@ class Traced:
 def trace(fn: Callable[..., Any], *args: Any) -> Traced:
     """`args` are pytrees of arrays or of their shapes."""
     refresh(fn)
-    # A new lambda misses JAX's cache.
-    jaxpr, results = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
+    with config.check_static_indices(True):  # or `pred[2]` of two would quietly be `pred[1]`
+        # A new lambda misses JAX's cache.
+        jaxpr, results = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
     jaxpr = _with_copies(jaxpr)
     return _keyed(jaxpr, list(jaxpr.consts), jax.tree.structure(args), results)
 

@@ -371,6 +371,7 @@ def split_metrics(given: Any) -> tuple[list[Any], Any]:
 
     def custom(prediction: np.ndarray, matrix: DMatrix) -> list[tuple[str, float]]:
         named = {} if matrix.weight is None else {"sample_weight": matrix.row_weight()}
-        return [(Metric(fn).label, fn(matrix.label, prediction, **named)) for fn in functions]
+        label = lambda fn: getattr(fn, "__name__", "metric")
+        return [(label(fn), fn(matrix.label, prediction, **named)) for fn in functions]
 
     return [m for m in metrics if m not in functions], custom if functions else None
