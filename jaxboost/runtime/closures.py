@@ -10,6 +10,7 @@ import sysconfig
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import islice
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -17,14 +18,15 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import dtypes, util
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, Primitive
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _MOST_OBJECTS, _MOST_ITEMS = (
     20_000,
     1000,
 )  # in all, and of one container: the rest is taken for data
-_OPAQUE = np.ndarray, jax.Array, Jaxpr, ModuleType, FrameType, str, bytes, int, float
+_JITTED: Any = type(jax.jit(abs))
+_OPAQUE = np.ndarray, jax.Array, Jaxpr, Primitive, ModuleType, FrameType, str, bytes, int, float
 
 
 def refresh(fn: Callable[..., Any]) -> None:
@@ -32,12 +34,13 @@ def refresh(fn: Callable[..., Any]) -> None:
 
     What the user's own calls of a jitted function have compiled is left alone.
     """
+    caches = [cache for cache in list(util._caches) if hasattr(cache, "evict_weakref")]
     for found in islice(_reachable(fn), _MOST_OBJECTS):
         if isinstance(found, np.ndarray):
             _update_copy(found)
         elif callable(found) and weakref.getweakrefcount(found) and _may_be_the_users(found):
-            for cache in list(util._caches):
-                if hasattr(cache, "evict_weakref"):
+            with suppress(TypeError):  # it has no hash, and so is in no cache
+                for cache in caches:
                     cache.evict_weakref(found)
 
 
@@ -59,7 +62,7 @@ def _may_be_the_users(fn: Any) -> bool:
     """A library's function is pure, unless it wraps something, as what `jax.vmap` returns does."""
     if isinstance(fn, FunctionType):
         return bool(fn.__closure__) or not _is_library(fn)
-    return not isinstance(fn, type) and type(fn).__hash__ is not None
+    return not isinstance(fn, type)
 
 
 def _reachable(fn: Callable[..., Any]) -> Iterator[Any]:
@@ -77,6 +80,8 @@ def _parts(found: Any) -> list[Any]:
     if isinstance(found, FunctionType):
         held = [found.__closure__, found.__defaults__, found.__kwdefaults__, vars(found)]
         return held if _is_library(found) else held + _named_globals(found)
+    if type(found) is _JITTED:  # it also refers to JAX's own caches
+        return [found.__wrapped__]
     if isinstance(found, type):
         methods = [v for v in vars(found).values() if isinstance(v, FunctionType)]
         is_users = found.__module__ == "__main__" or not all(map(_is_library, methods))

@@ -90,8 +90,11 @@ def test_what_needs_jax_after_a_fork_is_an_error():
     from jaxboost import xgb
     from tests.support.plain import X, fit, squared
 
+    def double(raw):
+        return 2 * raw
+
     y, few = X[:, 0] ** 2, {"n_estimators": 1}
-    built_in, own = (fit(jb.Loss(squared, link=f), X, y, **few) for f in (jnp.exp, jnp.tanh))
+    built_in, own = (fit(jb.Loss(squared, link=f), X, y, **few) for f in (jnp.exp, double))
     training, rows = jb.init(squared, X, y), xgb.DMatrix(X, y)
     booster = xgb.Booster({"base_score": 0.5})
     booster.start(rows)
