@@ -9,7 +9,13 @@ from jaxtyping import Array, Float
 
 from jaxboost.boosting import evaluation, validation
 from jaxboost.boosting.evaluation import Scorer, Scoring
-from jaxboost.boosting.inputs import features_to_walk, place_fit, read_rates, training_features
+from jaxboost.boosting.inputs import (
+    features_to_walk,
+    place_fit,
+    read_rates,
+    sampling_ids,
+    training_features,
+)
 from jaxboost.boosting.linear import DesignMatrix, make_design_matrix, start_descent
 from jaxboost.boosting.state import Problem, State
 from jaxboost.boosting.training import Setup, Training
@@ -121,7 +127,7 @@ def _pose(setup: Setup, scoring: Scoring, data: Data, fixed: Model | None) -> Pr
             identity = pad_rows(meshes.identify_shards(kernels, X, y, data), data.padded_rows)
         objective = replace(objective, identity=identity)
     n_rows = as_real(len(data) if data.weight is None else (objective.weight > 0).sum())
-    group = None if data.group is None else pad_rows(data.group, data.padded_rows)
+    group = sampling_ids(data, params)
     first_round = np.array(setup.first_round, np.int32)
     return Problem(objective, X, n_rows, group, constraints, first_round, params, kernels)
 

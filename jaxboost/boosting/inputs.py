@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxboost.boosting.evaluation import naming_set, read_evals
 from jaxboost.boosting.linear import DesignMatrix, make_design_matrix, measure_columns
@@ -22,7 +22,7 @@ from jaxboost.distributed.multihost import MultiHostData, require_same, unite_sc
 from jaxboost.kernels import make_bins
 from jaxboost.losses import Loss, as_loss
 from jaxboost.model.model import Model
-from jaxboost.runtime.arrays import as_real, is_traced, outside_transformations
+from jaxboost.runtime.arrays import as_real, is_traced, outside_transformations, pad_rows
 from jaxboost.runtime.devices import Placement, choose_placement, mesh_of, spans_processes
 from jaxboost.runtime.threads import thread_count
 from jaxboost.tree.approx import APPROX_FINE_BINS
@@ -98,21 +98,30 @@ def _training_bins(setup: Setup, data: Data, kernels: Any) -> Bins:
     fine = max(params.max_bin, APPROX_FINE_BINS)
     max_bin = {"hist": params.max_bin, "approx": fine, "exact": None}[params.tree_method]
     key = max_bin, type(getattr(kernels, "local", kernels)), schema, data.padded_rows, placement
-    if key in data.bins:
-        return data.bins[key]
     X = data.features[0] if params.init_model is None else data.aligned(schema)
+    # Exact splits pass over empty bins, and can route any row only if its value has one.
+    counted = None if max_bin is None else data.counted
 
     def make(X: Any) -> Bins:
         X, threads = placement.take(X), thread_count(params.n_jobs)
         if placement.mesh is None:
-            return make_bins(X, schema, max_bin, kernels, threads, data.padded_rows)
-        return make_sharded_bins(data, X, schema, max_bin, kernels, threads)
+            return make_bins(X, schema, max_bin, kernels, threads, data.padded_rows, counted)
+        return make_sharded_bins(data, X, schema, max_bin, kernels, threads, counted)
 
     if is_traced(X):
         return make(lax.stop_gradient(X))
+    stamp = None if counted is None else np.packbits(counted).tobytes()
     with outside_transformations():
-        data.bins[key] = make(X)
-    return data.bins[key]
+        return data.bins.get_or_make(key, stamp, lambda: make(X))
+
+
+def sampling_ids(data: Data, params: Params) -> Int[np.ndarray, " padded"] | None:
+    """What `subsample` draws each row by: its group's rank, or its own, among those that count."""
+    ids = data.group
+    if params.subsample is not None and (counted := data.counted) is not None:
+        ids = np.arange(len(data)) if ids is None else ids
+        ids = (np.cumsum(np.bincount(ids, counted) > 0, dtype=np.int32) - 1)[ids]
+    return None if ids is None else pad_rows(ids, data.padded_rows)
 
 
 def _join_hosts(data: Data, evals: dict[str, Data], params: Params) -> tuple[Data, dict[str, Data]]:
@@ -158,4 +167,10 @@ def read_rates(given: Any, first_round: int, n_rounds: int, k: int) -> Float[Any
         return rates * np.ones((n_rounds, k), rates.dtype)
     if not np.all(np.isfinite(rates) & (rates >= 0)):
         raise ValueError(f"learning_rate must be finite numbers, at least 0, not {given!r}.")
+    if np.any(rates >= 2):
+        raise ValueError(
+            f"learning_rate must be below 2, not {np.max(rates):g}: such a step lands at least as "
+            "far beyond the minimum as it started before it, so training cannot converge. Use 1 "
+            "for full steps, or less."
+        )
     return np.broadcast_to(rates, (n_rounds, k))

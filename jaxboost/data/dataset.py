@@ -7,13 +7,14 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+from jaxtyping import Bool
 from scipy import sparse
 
 from jaxboost.data.features import read_features, read_marker
 from jaxboost.data.schema import Schema
 from jaxboost.data.tables import is_missing
 from jaxboost.pickles import PicklesByPublicName
-from jaxboost.runtime.arrays import is_traced, padded_size
+from jaxboost.runtime.arrays import as_real, is_traced, padded_size
 from jaxboost.runtime.devices import from_dlpack
 
 _RESERVED = {
@@ -27,6 +28,13 @@ _RESERVED = {
 
 class Cache(dict[Any, Any]):
     """What was worked out for earlier fits. JAX takes it for a leaf, so its keys need not sort."""
+
+    def get_or_make(self, key: Any, stamp: Any, make: Callable[[], Any]) -> Any:
+        """Each key keeps one value, which serves while the `stamp` of its inputs stays the same."""
+        entry = self.get(key)
+        if entry is None or entry[0] != stamp:
+            entry = self[key] = stamp, make()
+        return entry[1]
 
     def __reduce__(self) -> tuple:
         return type(self), ()  # a pickle leaves it out
@@ -47,6 +55,8 @@ class Data(PicklesByPublicName):
         group: One id for each row, in any order.
         missing: A number that marks missing cells of `X`, besides NaN.
     """
+
+    _weight_before_tracing = None
 
     def __init__(
         self,
@@ -94,11 +104,28 @@ class Data(PicklesByPublicName):
         vars(other).update(parts)
         return other
 
+    @property
+    def known_weight(self) -> np.ndarray | None:
+        """The weights, without any factor that is traced."""
+        return self._weight_before_tracing if is_traced(self.weight) else self.weight
+
+    @property
+    def counted(self) -> Bool[np.ndarray, " n"] | None:
+        """False for the rows that are known to have weight zero, or None if there are none."""
+        if self.known_weight is None:
+            return None
+        counted = as_real(np.asarray(self.known_weight)) > 0
+        return None if counted.all() or not counted.any() else counted
+
+    def scale_weights(self, factor: Any) -> Self:
+        """With each row's weight multiplied by its factor, which may be traced."""
+        weight = factor if self.weight is None else self.weight * factor
+        return self.replace(weight=weight, _weight_before_tracing=self.known_weight)
+
     def weigh_positives(self, factor: Any) -> Self:
         """With the weight of the rows whose label is 1 multiplied by `scale_pos_weight`."""
         self.features  # noqa: B018 (read once, so that the copy shares it)
-        weight = 1 + (factor - 1) * (self.y == 1)
-        return self.replace(weight=weight if self.weight is None else self.weight * weight)
+        return self.scale_weights(1 + (factor - 1) * (self.y == 1))
 
     def map_rows(self, fn: Callable[["Data"], Any]) -> Any:
         """`fn(self)`, for a function of the features with a result for each row."""

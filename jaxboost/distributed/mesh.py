@@ -227,14 +227,20 @@ def whole_rows(data: Data, mesh: Mesh | None) -> Data:
 
 
 def make_sharded_bins(
-    data: Data, X: Any, schema: Schema, max_bin: int | None, kernels: Any, threads: int
+    data: Data,
+    X: Any,
+    schema: Schema,
+    max_bin: int | None,
+    kernels: Any,
+    threads: int,
+    counted: Bool[np.ndarray, " n"] | None,
 ) -> Bins:
     """As `make_bins`. Rows are binned where they are, and then sent."""
     if isinstance(data, MultiHostData):
-        layout = find_multihost_layout(data, max_bin, threads)
+        layout = find_multihost_layout(data, max_bin, threads, counted)
     else:
-        layout = sketch(X, schema, max_bin, threads)
-    layout, widest = fit_layout(layout, max_bin or len(data) + 1)
+        layout = sketch(X, schema, max_bin, threads, counted)
+    layout, widest = fit_layout(layout)
     mesh, matrix, none = kernels.mesh, as_matrix(X, schema), np.zeros(0, np.int32)
     shards, dtype = shard_rows(data, mesh), cell_type(widest)
     if isinstance(matrix.values, jax.Array):

@@ -22,6 +22,7 @@ from jaxboost.data.edges import (
     prefer_distinct,
     sample_rows,
 )
+from jaxboost.data.missing_bins import add_missing_bins, columns_with_missing
 from jaxboost.data.schema import KINDS, MAX_CATEGORIES, Schema
 from jaxboost.runtime.arrays import padded_size, require
 from jaxboost.runtime.devices import gather, spans_processes, stays_in_jax, with_auto_axes
@@ -161,15 +162,31 @@ def _unite_column(name: str, found: list[tuple[str, Any]]) -> tuple[str, Any]:
     return "category", tuple(sorted(set(categories)))
 
 
-def find_multihost_layout(data: MultiHostData, max_bin: Any, threads: int) -> Layout:
-    """What `find_layout` would read is gathered, a few columns at a time."""
+def find_multihost_layout(
+    data: MultiHostData, max_bin: Any, threads: int, counted: Bool[np.ndarray, " n"] | None
+) -> Layout:
+    """As `sketch`, on the rows of all processes."""
     (X, schema), mesh = data.features, data.mesh
-    absent, n_categories = float(as_matrix(X, schema).absent), schema.n_categories
-    X = X.tocsc() if sparse.issparse(X) else with_auto_axes(X)
-    rows = None if sparse.issparse(X) else sample_rows(len(data), max_bin)
+    X, absent = with_auto_axes(X), float(as_matrix(X, schema).absent)
+    if counted is None:
+        return _gather_layout(X, schema, absent, mesh, max_bin, threads)
+    own = np.flatnonzero(counted[sum(data.counts[: jax.process_index()]) :][: X.shape[0]])
+    rows = X[own] if len(own) else jax.device_get(X[:0])
+    layout = _gather_layout(rows, schema, absent, mesh, max_bin, threads)
+    missing = gather(mesh, np.asarray(columns_with_missing(X, absent)))
+    return add_missing_bins(layout, np.any(missing, axis=0), absent)
+
+
+def _gather_layout(
+    X: Any, schema: Schema, absent: float, mesh: Any, max_bin: Any, threads: int
+) -> Layout:
+    """What `find_layout` would read is gathered, a few columns at a time."""
+    counts, n_categories = gather(mesh, X.shape[0]), schema.n_categories
+    X = X.tocsc() if sparse.issparse(X) else X
+    rows = None if sparse.issparse(X) else sample_rows(sum(counts), max_bin)
     if rows is not None:
         distinct, has_missing = _list_values(X, max_bin, threads)
-        rows = rows - sum(data.counts[: jax.process_index()])
+        rows = rows - sum(counts[: jax.process_index()])
         X = X[rows[(rows >= 0) & (rows < len(X))]]
 
     def sketch(own: slice) -> Layout:

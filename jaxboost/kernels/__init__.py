@@ -4,10 +4,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Bool
 from scipy import sparse
 
 from jaxboost.data.bins import Bins, Layout, as_matrix
 from jaxboost.data.edges import find_layout, find_layout_on_device
+from jaxboost.data.missing_bins import add_missing_bins, columns_with_missing
 from jaxboost.data.schema import Schema
 from jaxboost.kernels.cpu import CpuKernels
 from jaxboost.kernels.cpu.bins import drop_copy
@@ -15,7 +17,7 @@ from jaxboost.kernels.cuda import CudaKernels
 from jaxboost.kernels.xla import XlaKernels
 from jaxboost.runtime import ffi
 from jaxboost.runtime.arrays import device_put, is_traced, pad_rows, padded_size
-from jaxboost.runtime.devices import stays_in_jax
+from jaxboost.runtime.devices import stays_in_jax, take_rows
 from jaxboost.runtime.threads import thread_count
 from jaxboost.runtime.wide import Wide
 from jaxboost.tree.protocol import Kernels
@@ -50,13 +52,14 @@ def make_bins(
     kernels: Kernels,
     threads: int,
     size: int | None = None,
+    counted: Bool[np.ndarray, " n"] | None = None,
 ) -> Bins:
     """Bin the result of `read_features`. With `max_bin=None`, every distinct value is a bin.
 
-    `size` is the number of rows with padding.
+    `size` is the number of rows with padding. Only the `counted` rows shape the edges.
     """
     matrix = as_matrix(X, schema)
-    layout, widest = fit_layout(sketch(X, schema, max_bin, threads), max_bin or X.shape[0] + 1)
+    layout, widest = fit_layout(sketch(X, schema, max_bin, threads, counted))
     binner = XlaKernels() if stays_in_jax(X) and isinstance(kernels, CpuKernels) else kernels
     cells = binner.assign_bins(matrix, layout, size or padded_size(X.shape[0]), cell_type(widest))
     cells = device_put(cells, may_alias=True)
@@ -65,21 +68,33 @@ def make_bins(
     return drop_copy(bins) if isinstance(kernels, CpuKernels) else bins
 
 
-def sketch(X: Any, schema: Schema, max_bin: int | None, threads: int) -> Layout:
-    """Find the edges where X lies."""
+def sketch(
+    X: Any,
+    schema: Schema,
+    max_bin: int | None,
+    threads: int,
+    counted: Bool[np.ndarray, " n"] | None = None,
+) -> Layout:
+    """Find the edges where X lies: those of the `counted` rows, in bins that can hold any row."""
     values, _, _, absent = as_matrix(X, schema)
+    if counted is not None:
+        rows = take_rows(X if sparse.issparse(X) else values, np.flatnonzero(counted))
+        layout = sketch(rows, schema, max_bin, threads)
+        return add_missing_bins(layout, columns_with_missing(X, absent), absent)
     if stays_in_jax(X):
         return find_layout_on_device(values, max_bin, absent)
     values = X if sparse.issparse(X) else values
     return find_layout(values, schema.n_categories, max_bin, float(absent), threads)
 
 
-def fit_layout(layout: Layout, most_bins: int) -> tuple[Layout, int]:
+def fit_layout(layout: Layout) -> tuple[Layout, int]:
     """The layout with padded edges, and `Bins.widest`.
 
-    Traced sizes cannot follow the data, so they allow each feature `most_bins`.
+    Traced sizes cannot follow the data, so each feature has an equal share of `edges`.
     """
-    if not is_traced(layout):
+    if is_traced(layout):
+        most_bins = layout.edges.shape[0] // len(layout.n_values)
+    else:
         layout = jax.device_get(layout)
         most_bins, used = int(np.diff(layout.start).max()), int(layout.start[-1])
         edges = pad_rows(np.asarray(layout.edges)[:used], padded_size(used), np.inf)
