@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jaxboost.boosting.fit import run_in_chunks
 from jaxboost.boosting.init import init
@@ -215,11 +215,23 @@ def with_xgboost_thresholds(problem: Problem, rows: Rows, n_jobs: int | None) ->
     if method == "exact":  # midpoints in both
         return problem
     key = "upper edges", method, problem.params.max_bin
-    if key not in rows.bins:
-        rows.bins[key] = jax.device_put(_upper_edges(rows.X, bins, thread_count(n_jobs)))
-    layout = bins.layout._replace(edges=rows.bins[key])
+    counted, threads = rows.counted, thread_count(n_jobs)
+    stamp = None if counted is None else np.packbits(counted).tobytes()
+    make = lambda: jax.device_put(_upper_edges(_only_counted(rows.X, counted), bins, threads))
+    layout = bins.layout._replace(edges=rows.bins.get_or_make(key, stamp, make))
     kernels: Any = _FirstCut(problem.kernels)
     return replace(problem, features=replace(bins, layout=layout), kernels=kernels)
+
+
+def _only_counted(X: Any, counted: Bool[np.ndarray, " n"] | None) -> Any:
+    """With NaN in the rows of weight zero, whose values XGBoost never cuts at."""
+    if counted is None:
+        return X
+    if isinstance(X, np.ndarray):
+        return np.where(counted[:, None], X, np.nan)
+    X = X.copy()
+    X.data[~np.repeat(counted, np.diff(X.indptr))] = np.nan
+    return X
 
 
 def _upper_edges(X: Any, bins: Bins, threads: int) -> Wide:
