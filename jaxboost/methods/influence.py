@@ -44,8 +44,7 @@ def influence(loss: Any, train: Any, valid: Any, **params: Any) -> Float[np.ndar
         params["mesh"] = mesh  # its axis is automatic, so the gradient needs no `jax.set_mesh`
 
     def validation_loss(factor: Float[Array, " n"]) -> Float[Array, ""]:
-        weight = factor if train.weight is None else factor * as_real(train.weight)
-        model = fit(loss, train.replace(weight=weight), evals=evals, **params)
+        model = fit(loss, train.scale_weights(factor), evals=evals, **params)
         return model.history["valid"]["loss"][model.best_iteration]
 
     result = jax.grad(validation_loss)(as_real(np.ones(len(train))))
