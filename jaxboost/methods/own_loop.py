@@ -7,13 +7,13 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxboost.boosting.init import init as set_up
-from jaxboost.boosting.inputs import read_arguments
+from jaxboost.boosting.inputs import read_arguments, read_rates
 from jaxboost.boosting.state import RoundResult
 from jaxboost.boosting.step import step as run_round
 from jaxboost.boosting.training import Training
 from jaxboost.losses import Loss, as_loss
 from jaxboost.objective.bind import rebind
-from jaxboost.runtime.arrays import as_real, require
+from jaxboost.runtime.arrays import require
 
 
 def init(
@@ -52,6 +52,6 @@ def step(
             require(len(training.rates) > 0, "With n_estimators=0, step needs a learning_rate.")
             rate = jnp.asarray(training.rates).at[state.round - setup.first_round].get(mode="clip")
         else:
-            rate = jnp.broadcast_to(as_real(learning_rate), setup.shift.shape)
+            rate = jnp.asarray(read_rates(learning_rate, 0, 1, len(training.intercept))[0])
         state, result = run_round(problem, state, rate)
     return replace(training, state=state), result
