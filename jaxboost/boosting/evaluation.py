@@ -20,9 +20,20 @@ from jaxboost.model.predict import apply_link
 from jaxboost.objective import signatures
 from jaxboost.objective.bind import bind
 from jaxboost.objective.centring import Shift, choose_shift
+from jaxboost.objective.checks import by_row
 from jaxboost.objective.objective import Objective
+from jaxboost.objective.rounding import Results, refuse_rounding
 from jaxboost.objective.signatures import named_arguments, shapes
-from jaxboost.runtime.arrays import AnyArray, as_real, numpy_for, pad_rows, real_dtype, require
+from jaxboost.runtime.arrays import (
+    AnyArray,
+    as_real,
+    is_traced,
+    numpy_for,
+    outside_transformations,
+    pad_rows,
+    real_dtype,
+    require,
+)
 from jaxboost.runtime.jaxprs import Traced
 
 
@@ -136,13 +147,52 @@ def centre_targets(
     """The shift, and the metrics that it leaves unchanged. Only `required` ones can prevent it."""
 
     def values_at(rows: Data, scores: np.ndarray) -> Array:
-        scorer = make_scorer(loss, metrics, rows, k, params)
-        return scorer.values(as_real(scores[:, None] + np.zeros(rows.padded_rows)), params)
+        rows = rows.replace(extras=_untraced(rows.extras))
+        scorer, own = _untraced((make_scorer(loss, metrics, rows, k, params), params))
+        return scorer.values(pad_rows(as_real(scores), rows.padded_rows).T, own)
 
     needed = np.array([True] + [required] * len(metrics))
     with jax.ensure_compile_time_eval():
-        shift, unchanged = choose_shift(data, k or 1, values_at, needed)
+        shift, unchanged = choose_shift(data, k or 1, loss.scope != "row", values_at, needed)
     return shift, list(compress(metrics, unchanged[1:]))
+
+
+def _untraced(tree: PyTree) -> PyTree:
+    """With arbitrary numbers for traced arrays. If centring suits those, it suits any."""
+
+    def stand_in(array: Any) -> Any:
+        if not is_traced(array):
+            return array
+        if jnp.issubdtype(array.dtype, jnp.floating):
+            return np.random.default_rng(0).uniform(0.2, 0.8, array.shape).astype(array.dtype)
+        return jnp.ones(array.shape, array.dtype)
+
+    return jax.tree.map(stand_in, tree)
+
+
+def check_digits(scoring: Scoring, data: Data, scores: Float[Array, "k n"]) -> None:
+    """Refuse targets and extras that need more than float32 near these scores."""
+    loss, metrics, n_outputs, params, shift = scoring
+    if not data.extras and loss.scope == "row" and np.ndim(data.y) < 2:
+        return  # y meets only the score, and centring has seen to that
+    data = shift.apply(data).replace(weight=data.known_weight)
+    counted = slice(None) if data.counted is None else data.counted
+
+    def compute(arrays: dict[str, Any]) -> Results:
+        rows = data.replace(y=arrays["y"], extras={name: arrays[name] for name in data.extras})
+        rows.y, rows.extras = _untraced((rows.y, rows.extras))
+        scorer, own = _untraced((make_scorer(loss, metrics, rows, n_outputs, params), params))
+        # Equal scores would hide the order of rows from a ranking.
+        at = np.asarray(_untraced(scores), np.float32)
+        at = as_real(at + np.random.default_rng(0).random(at.shape, np.float32) / 100)
+        terms, g = by_row(scorer.objective, at, rows)
+        # A row's own loss is continuous at a kink. A sum over rows would hide a few wrong ones.
+        per_row = [terms] if loss.scope == "row" else list(g)
+        values = [np.atleast_1d(fn(at, inputs, own)) for fn, inputs in scorer.metrics]
+        return [result[counted] for result in per_row] + values
+
+    with outside_transformations():
+        refuse_rounding({"y": data.y, **data.extras}, compute)
 
 
 def make_scorer(

@@ -76,11 +76,12 @@ def init(
             choices=tuple((name, getattr(params, name)) for name in LEAF_CHOICES),
         )
         names = tuple(evals), ("loss", *(metric.label for metric in metrics))
-        moved = as_real(shift.scores)
+        moved = as_real(shift.taken(shift.scores, data))
         setup = Setup(params, spec, placement, len(data), first_round, *names, moved)
 
         problem = _pose(setup, scoring, data, fixed)
         state, added, intercept = _start(setup, scoring, problem, data)
+        evaluation.check_digits(scoring._replace(metrics=[]), data, state.scores)
         for name, rows in evals.items():
             with evaluation.naming_set(name):
                 validation.check_eval_set(scoring, rows, data)
@@ -137,9 +138,10 @@ def _margins(data: Data, shift: Shift, earlier: Model | None) -> Float[Array, "k
     k = len(shift.scores)
     if earlier is not None:
         scores = data.map_rows(earlier.predict_raw)
-        scores = numpy_for(scores).asarray(scores).reshape(len(data), k) - shift.scores
+        scores = numpy_for(scores).asarray(scores).reshape(len(data), k)
+        scores = scores - shift.taken(shift.scores, data)
     elif data.base_margin is not None:
-        scores = margin_rows(data.base_margin, k).T - shift.margin
+        scores = margin_rows(data.base_margin, k).T - shift.taken(shift.margin, data)
     else:
         return as_real(np.zeros((k, data.padded_rows), real_dtype()))
     return pad_rows(as_real(scores), data.padded_rows).T
@@ -188,6 +190,7 @@ def _add_eval_set(
     scorer = evaluation.make_scorer(loss, metrics, shift.apply(rows), n_outputs, own)
     scores = checks.moved_by(_margins(rows, shift, setup.params.init_model), added)
     checks.check_start(scorer.objective, scores, rows, training=False)
+    evaluation.check_digits(scoring, rows, scores)
     problem = replace(problem, eval_features=(*problem.eval_features, X))
     problem = replace(problem, scorers=(*problem.scorers, scorer))
     return problem, state._replace(eval_scores=(*state.eval_scores, scores))

@@ -194,9 +194,11 @@ def _to_numbers(name: str, values: Any) -> np.ndarray:
 
 
 def _unbox(objects: np.ndarray) -> np.ndarray:
-    """Python objects as floats, with NaN for None and its kin. Text stays, even if it is digits."""
+    """Python objects as numbers, with NaN for None and its kin. Text stays, even digits."""
     if any(isinstance(item, str) for item in objects.flat):
         return objects
+    if all(isinstance(item, int) and abs(item) < 2**63 for item in objects.flat):
+        return objects.astype(np.int64)  # floats would merge long ids
     numbers = [np.nan if is_missing(item) else float(item) for item in objects.flat]
     return np.reshape(numbers, objects.shape)
 

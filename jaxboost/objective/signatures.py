@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxboost.runtime.arrays import as_real, is_traced
+from jaxboost.runtime.arrays import as_real, is_traced, real_dtype
 from jaxboost.runtime.jaxprs import Traced, trace
 
 # jax.nn.one_hot warns of float labels, which is an exception where warnings are errors.
@@ -99,7 +99,9 @@ def _usual_form(name: str, values: Any) -> Any:
     real = as_real(values)
     if name != "y" and values.dtype.kind in "iu" and not is_traced(values):
         whole = _whole_form(values)
-        if whole is not None and (real != values).any():  # ids that float32 would merge
+        with np.errstate(invalid="ignore"):
+            rounded = (real.astype(values.dtype) != values).any()
+        if whole is not None and rounded:  # ids that floats would merge
             return whole
     return real
 
@@ -111,7 +113,9 @@ def _whole_form(values: Any) -> Any:
         return values.astype(np.int32) if values.dtype.kind in "biu" else None
     with np.errstate(invalid="ignore"):
         whole = values.astype(np.int32)
-    return whole if (whole == values).all() else None
+    if (whole == values).all():
+        return whole
+    return values if values.dtype.kind in "iu" and real_dtype() == np.float64 else None
 
 
 def trace_explained(role: str, fn: Callable[..., Any], *args: Any) -> Traced:
