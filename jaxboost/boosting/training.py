@@ -31,7 +31,7 @@ class Setup:
     first_round: int
     sets: tuple[str, ...]  # the names of the evaluation sets
     labels: tuple[str, ...]  # and of their values: the loss, then the metrics
-    shift: Float[np.ndarray, " k"]  # what centring the targets has taken from the scores
+    shift: Float[np.ndarray, "*n k"]  # what centring the targets has taken from the scores
 
     def history(self, values: Float[AnyArray, "rounds sets m"]) -> dict[str, dict[str, AnyArray]]:
         earlier = {} if self.params.init_model is None else self.params.init_model.history

@@ -22,6 +22,7 @@ from jaxboost.model.explain import importances, shap_values, trees_table
 from jaxboost.model.predict import HostTrees
 from jaxboost.model.spec import Linear, Spec, UnsavedLink, margin_rows
 from jaxboost.model.validation import checked_trees
+from jaxboost.objective.rounding import is_at_risk, warn_if_at_risk
 from jaxboost.pickles import PicklesByPublicName
 from jaxboost.runtime.arrays import AnyArray, as_real, is_traced, static
 from jaxboost.runtime.devices import Placement, choose_placement, find_device, stays_in_jax
@@ -118,10 +119,14 @@ class Model(PicklesByPublicName):
         data = as_data(X, base_margin=base_margin, extras=extras)
         raw = self.predict_raw(data, n_rounds=n_rounds, device=device)
         if isinstance(raw, jax.Array) or is_traced(data.extras):
+            for name in predict.link_arguments(link, data.extras, self.loss_params):
+                warn_if_at_risk(f"extras[{name!r}]", data.extras.get(name))
             return predict.apply_link(link, raw, data.extras, self.loss_params)
         with nullcontext() if device is None else jax.default_device(find_device(device)):
             arguments = link, raw, data.extras, self.loss_params, self.spec.n_jobs
-            with jax.enable_x64(True) if any(self.spec.offset) else nullcontext():
+            given = [] if link is None else [data.base_margin, *data.extras.values()]
+            wide = any(self.spec.offset) or any(map(is_at_risk, given))
+            with jax.enable_x64(True) if wide else nullcontext():
                 return predict.apply_link_on_host(*arguments)
 
     def predict_raw(
@@ -141,6 +146,8 @@ class Model(PicklesByPublicName):
             scores = predict.walk_in_jax(forest, matrix, k, placement, spec.n_jobs)
         else:
             scores = jnp.zeros((k, len(data)))
+        if isinstance(data.X, jax.Array):
+            warn_if_at_risk("base_margin", data.base_margin)
         scores = self._add_base(scores, data)
         return _like(data, scores.T if spec.n_outputs else scores[0], placement)
 
