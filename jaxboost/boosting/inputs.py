@@ -14,7 +14,8 @@ from jaxboost.boosting.training import Setup
 from jaxboost.boosting.validation import check_extras_are_used, check_linear
 from jaxboost.config import Params, read_params
 from jaxboost.data.bins import Bins, Matrix, as_matrix, to_device
-from jaxboost.data.dataset import Data, as_data
+from jaxboost.data.dataset import Data, as_training_data
+from jaxboost.data.floats import checksum
 from jaxboost.data.schema import Schema
 from jaxboost.distributed import multihost
 from jaxboost.distributed.mesh import make_sharded_bins, shard_rows
@@ -39,7 +40,7 @@ def read_arguments(
     parts = {name: arguments.pop(name, None) for name in DATA_ARGUMENTS}
     loss, params = as_loss(loss), read_params(arguments)
     with multihost.together(params.mesh):
-        data = as_data(X, y, **parts)
+        data = as_training_data(X, y, **parts)
         if parts["extras"]:
             check_extras_are_used(loss, data, params)
         sets = read_evals(evals)
@@ -110,7 +111,7 @@ def _training_bins(setup: Setup, data: Data, kernels: Any) -> Bins:
 
     if is_traced(X):
         return make(lax.stop_gradient(X))
-    stamp = None if counted is None else np.packbits(counted).tobytes()
+    stamp = checksum(counted), checksum(X) if data.may_have_changed else None
     with outside_transformations():
         return data.bins.get_or_make(key, stamp, lambda: make(X))
 

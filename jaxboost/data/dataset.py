@@ -56,6 +56,8 @@ class Data(PicklesByPublicName):
         missing: A number that marks missing cells of `X`, besides NaN.
     """
 
+    is_fold = False  # of the training table, so its categories are coded alike
+    may_have_changed = False  # in place, since it was last binned
     _weight_before_tracing = None
 
     def __init__(
@@ -92,7 +94,7 @@ class Data(PicklesByPublicName):
                 f"This Data has missing={self.missing}, but training had missing={schema.missing}. "
                 "Use the same marker for both."
             )
-        return read_features(self.X, schema)[0]
+        return read_features(self.X, schema, same_table=self.is_fold)[0]
 
     def per_row(self) -> dict[str, Any]:
         """The arrays that may be traced."""
@@ -102,6 +104,19 @@ class Data(PicklesByPublicName):
         """A copy with other per-row arrays, which are not checked. It shares the bins."""
         other = copy.copy(self)
         vars(other).update(parts)
+        return other
+
+    def read_again(self) -> Self:
+        """A copy that sees X as it is now, and shares the bins if its values are the same."""
+        if isinstance(self.X, jax.Array):
+            return self
+        other = self.replace(may_have_changed=True)
+        vars(other).pop("features", None)
+        if (n_rows := getattr(self.X, "shape", [self.n_rows])[0]) != self.n_rows:
+            raise ValueError(
+                f"X had {self.n_rows:,} rows when this jb.Data was made, and now has {n_rows:,}. "
+                "Make a new one."
+            )
         return other
 
     @property
@@ -137,6 +152,11 @@ class Data(PicklesByPublicName):
     def __repr__(self) -> str:
         parts = [k for k in ("y", "weight", "base_margin", "group") if vars(self)[k] is not None]
         return f"Data({', '.join([f'{self.n_rows:,} rows', *parts, *self.extras])})"
+
+
+def as_training_data(X: Any, y: Any = None, **parts: Any) -> Data:
+    data = as_data(X, y, **parts)
+    return data.read_again() if data is X else data
 
 
 def as_data(X: Any, y: Any = None, **parts: Any) -> Data:

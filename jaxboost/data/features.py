@@ -22,7 +22,7 @@ _FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 def read_features(
-    X: Any, schema: Schema | None = None, missing: float | None = None
+    X: Any, schema: Schema | None = None, missing: float | None = None, same_table: bool = False
 ) -> tuple[Features, Schema]:
     """Read X as float32 or float64, without changing it and, where possible, without a copy.
 
@@ -32,6 +32,7 @@ def read_features(
         X: A NumPy or JAX array, nested lists, a SciPy sparse matrix, or a table.
         schema: The training columns to align X to. With none, it is found from X.
         missing: A number that also means missing. A schema brings its own.
+        same_table: X and the training rows are parts of one table, so they are coded alike.
 
     Returns:
         The matrix and its schema. Sparse input gives a canonical CSR array whose absent entries
@@ -52,7 +53,7 @@ def read_features(
             return tables.learn_table(columns, missing)
         if schema.names is None:
             _check_width(len(columns), schema)
-        return tables.align_table(columns, schema), schema
+        return tables.align_table(columns, schema, same_table), schema
     else:
         matrix = _read_array(X, missing)
 

@@ -1,11 +1,13 @@
 """Numbers as floats, in the narrowest type that loses nothing. Large passes run on all cores."""
 
 import math
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Shaped
+from scipy import sparse
 
 from jaxboost.runtime.threads import in_threads
 
@@ -72,6 +74,17 @@ def blank(values: Float[np.ndarray, "*shape"], missing: float | None) -> np.ndar
 
     over_rows(write)
     return result
+
+
+def checksum(X: Any) -> tuple[Any, ...] | None:
+    """A summary of the values in a NumPy array or a CSR matrix. All else gives None."""
+    if sparse.issparse(X):
+        return tuple(map(checksum, (X.data, X.indices, X.indptr)))
+    if not isinstance(X, np.ndarray):
+        return None
+    cells = X.ravel("K")
+    sums = in_threads(lambda start, stop: zlib.crc32(cells[start:stop]), len(cells), _TILE_CELLS)
+    return X.strides, *sums
 
 
 def _fill(matrix: Float[np.ndarray, "rows features"], sources: list[Source]) -> bool:

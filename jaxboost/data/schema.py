@@ -37,6 +37,7 @@ class Schema:
     missing: float | None = None  # the number that marks a missing cell, besides NaN
     kinds: tuple[str, ...] | None = None  # see `KINDS`. Times are seconds, and dates from 1970 UTC.
     absent_is_missing: bool = False  # and not zero, for an entry that a sparse matrix lacks
+    zoned: tuple[bool, ...] | None = None  # which columns of dates had a time zone, if recorded
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Pickles of version 0.1.0, like model files, call the categories `levels`."""
@@ -72,6 +73,7 @@ class Schema:
 
     def to_json(self) -> dict[str, Any]:
         """A dict for strict JSON. Values are text, as JSON has no infinity and no exact int64."""
+        optional = {"absent_is_missing": self.absent_is_missing, "zoned": list(self.zoned or ())}
         return {
             "n_features": self.n_features,
             "names": self.names and list(self.names),
@@ -79,7 +81,7 @@ class Schema:
             and [_write_categories(categories) for categories in self.categories],
             "missing": None if self.missing is None else repr(float(self.missing)),
             "kinds": self.kinds and list(self.kinds),
-        } | ({"absent_is_missing": True} if self.absent_is_missing else {})
+        } | {key: value for key, value in optional.items() if value}
 
     @classmethod
     def from_json(cls, data: Any) -> Self:
@@ -92,6 +94,7 @@ class Schema:
                 missing=None if data["missing"] is None else float(data["missing"]),
                 kinds=data["kinds"] and tuple(data["kinds"]),
                 absent_is_missing="absent_is_missing" in data,
+                zoned=tuple(map(bool, data["zoned"])) if "zoned" in data else None,
             )
             _validate(schema)
             require(schema.to_json() == data, "a field is unknown or has the wrong type")
@@ -115,9 +118,9 @@ def _validate(schema: Schema) -> None:
     n = schema.n_features
     require(type(n) is int and 0 < n < 2**31, "n_features is not a positive integer")
     require(schema.missing is None or not math.isnan(schema.missing), "missing is NaN")
-    for field in (schema.names, schema.categories, schema.kinds):
+    for field in (schema.names, schema.categories, schema.kinds, schema.zoned):
         fits = field is None or (isinstance(field, tuple) and len(field) == n)
-        require(fits, f"names, categories and kinds need {n} entries")
+        require(fits, f"names, categories, kinds and zones need {n} entries")
     if schema.names is not None:
         require(all(isinstance(name, str) for name in schema.names), "a name is not text")
         require(len(set(schema.names)) == n, "a name is repeated")

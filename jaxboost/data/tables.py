@@ -16,6 +16,7 @@ from narwhals.exceptions import DuplicateError
 
 from jaxboost.data.floats import Source, as_floats, blank, fits_float32, stack
 from jaxboost.data.schema import KINDS, MAX_CATEGORIES, Category, Schema
+from jaxboost.data.spellings import match_categories
 from jaxboost.runtime.threads import in_threads
 
 _GLANCE = 4096  # rows that usually settle a question about the whole column
@@ -23,6 +24,7 @@ _GLANCE = 4096  # rows that usually settle a question about the whole column
 # Digits amid the marks of amounts, dates and times: 1.5e3, "1 234,5", $12, 40%, 2020-01-31T10:00Z.
 _QUANTITY = re.compile(r"[\s$€£(+.-]*\d[\d\s.,'/:eET+-]*[\s$€£%)Z]*")
 _MANY_CATEGORIES = 32
+_NEARLY_ALL, _TELLING_ROWS, _TELLING_CATEGORIES = 0.9, 20, 5
 
 # As read in UTF-8 and in Latin-1. It hides a name's quotes from a CSV reader.
 _BYTE_ORDER_MARK = re.compile('^(?:\ufeff|ï»¿)("?)(.*)\\1$', re.DOTALL)
@@ -39,6 +41,7 @@ class Column(NamedTuple):
     kind: str
     values: Shaped[np.ndarray, " rows"]
     categories: Sequence[Any] = ()
+    zoned: bool = False  # whether its dates have a time zone
 
     @property
     def present_categories(self) -> list[Any]:
@@ -62,7 +65,12 @@ def read_objects(values: Sequence[Any], name: str | int) -> Column:
         return Column(kind, np.arange(len(values)), texts)
     result = np.full(len(values), np.nan)
     result[present] = list(map(float if kind == "number" else _object_seconds, found))
-    return Column(kind, result)
+    zoned = {bool(getattr(value, "tzinfo", None)) for value in found} if kind == "date" else set()
+    if len(zoned) > 1:
+        raise ValueError(
+            f"Column {name!r} of X mixes times with and without a time zone. Give them all one."
+        )
+    return Column(kind, result, zoned=any(zoned))
 
 
 def is_missing(value: Any) -> bool:
@@ -138,7 +146,7 @@ def read_column(
         values = blank(as_floats(values), missing)
     if all(np.isnan(values[:rows]).all() for rows in (1, _GLANCE, None)):
         return Column("empty", values.astype(np.float32))
-    return Column(column.kind, values)
+    return column._replace(values=values)
 
 
 def _read_values(series: nw.Series[Any], dtype: Any, name: str) -> Column:
@@ -150,7 +158,8 @@ def _read_values(series: nw.Series[Any], dtype: Any, name: str) -> Column:
     if values.dtype.kind == "O":
         return read_objects(values.tolist(), name)
     if values.dtype.kind in "mM":
-        return Column("date" if values.dtype.kind == "M" else "duration", seconds(values))
+        kind = "date" if values.dtype.kind == "M" else "duration"
+        return Column(kind, seconds(values), zoned=bool(getattr(dtype, "time_zone", None)))
     if values.dtype.kind not in "biuf":
         raise unsupported(name, values.dtype)
     if dtype.is_integer() and values.dtype == np.float64 and fits_float32(values):
@@ -233,9 +242,10 @@ def sorted_categories(column: Column, name: str) -> tuple[Category, ...]:
 
 
 def warn_of_quantities(categories: Sequence[Category], name: str) -> None:
-    """One "?" makes a CSV reader load numbers as text. Digits alone pass, as ids are often text."""
+    """One "?" makes a CSV reader load numbers as text. Digits with leading zeros are ids."""
     texts = [category for category in categories if isinstance(category, str)]
-    if len(texts) < _MANY_CATEGORIES or all(map(str.isdigit, texts)):
+    ids = all(map(str.isdigit, texts)) and any(text[0] == "0" and text != "0" for text in texts)
+    if len(texts) < _MANY_CATEGORIES or ids:
         return
     others = [text for text in texts if not _QUANTITY.fullmatch(text)]
     if len(others) <= len(texts) // 10:
@@ -249,7 +259,9 @@ def warn_of_quantities(categories: Sequence[Category], name: str) -> None:
         )
 
 
-def category_indices(column: Column, categories: Sequence[Category], name: str) -> Source:
+def category_indices(
+    column: Column, categories: Sequence[Category], name: str, same_table: bool
+) -> Source:
     """Each row's index into `categories`; NaN if its value is missing or not among them."""
     if column.kind == "number":
         if column.values.dtype == np.float32 and categories and isinstance(categories[0], float):
@@ -266,25 +278,38 @@ def category_indices(column: Column, categories: Sequence[Category], name: str) 
                 f"Column {name!r} of X holds {listed(column.present_categories)}, but its "
                 f"categories in training were {listed(categories)}. Give it the type it had then."
             )
-    index = {category: i for i, category in enumerate(known)}
-    _warn_of_respelling([category for category in found if category not in index], known, name)
     lookup = np.full(len(column.categories) + 1, np.nan, np.float32)
     present = [i for i, category in enumerate(column.categories) if category is not None]
-    lookup[present] = [index.get(category, np.nan) for category in found]
+    lookup[present] = np.array(match_categories(found, known), float)
+    if not same_table:
+        _refuse_recoding(column, lookup, categories, name)
     return Source(column.values, lookup)
 
 
-def _warn_of_respelling(unseen: Sequence[Category | None], known: Sequence, name: str) -> None:
-    """A space after each comma of a CSV file would otherwise turn every category into a gap."""
-    spellings = {text.strip().casefold(): text for text in unseen if isinstance(text, str)}
-    for category in known if spellings else ():
-        if (twin := spellings.get(str(category).strip().casefold())) is not None:
-            warnings.warn(
-                f"Column {name!r} of X holds {twin!r}, which counts as missing because training "
-                f"had {category!r}. Spell the categories alike.",
-                stacklevel=2,
-            )
-            return
+def _refuse_recoding(
+    column: Column, lookup: np.ndarray, known: Sequence[Category], name: str
+) -> None:
+    """New categories are missing, but a column of little else has been coded in another way.
+
+    A few rows, a few new categories, or ids that hardly repeat are no evidence of that.
+    """
+    if not known or np.isnan(lookup).sum() < 3:  # its last entry is for missing values
+        return
+    rows = np.bincount(column.values[column.values >= 0], minlength=len(column.categories))
+    found = {i: c for i, c in enumerate(column.categories) if c is not None and c == c}
+    unseen = [i for i in found if np.isnan(lookup[i])]
+    n_distinct, n_rows = len({found[i] for i in unseen}), rows[unseen].sum()
+    if (
+        n_rows >= max(_TELLING_ROWS, _NEARLY_ALL * rows[list(found)].sum())
+        and n_distinct >= _NEARLY_ALL * len(set(found.values()))
+        and np.clip(len(known) / 2, 2, _TELLING_CATEGORIES) <= n_distinct < _NEARLY_ALL * n_rows
+    ):
+        raise ValueError(
+            f"Column {name!r} of X holds {listed(sorted({found[i] for i in unseen}))}, but its "
+            f"categories in training were {listed(known)}, so nearly every row would count as "
+            "missing. Code it as in training. If these are new categories, replace them with None, "
+            "or train without the column."
+        )
 
 
 def _parse(category: Category) -> Category | None:
@@ -339,12 +364,14 @@ def learn_table(
     for name, own in zip(names, categories, strict=True):
         if own and isinstance(table[name].dtype, nw.String | nw.Object):
             warn_of_quantities(own, name)
-    schema = Schema(len(table), names, categories, missing, tuple(c.kind for c in columns))
-    return _encode(columns, names, schema), schema
+    kinds = tuple(column.kind for column in columns)
+    zoned = tuple(column.zoned for column in columns) if "date" in kinds else None
+    schema = Schema(len(table), names, categories, missing, kinds, zoned=zoned)
+    return _encode(columns, names, schema, same_table=True), schema
 
 
 def align_table(
-    table: dict[str, nw.Series[Any]], schema: Schema
+    table: dict[str, nw.Series[Any]], schema: Schema, same_table: bool
 ) -> Float[np.ndarray, "rows features"]:
     """Read a table as the training columns were read: by name if they had names."""
     names = schema.names or tuple(table)
@@ -358,7 +385,7 @@ def align_table(
         categorical = schema.categories is not None and schema.categories[j] is not None
         return read_column(table[names[j]], names[j], schema.missing, categorical)
 
-    return _encode(_read_each(table, names, read), names, schema)
+    return _encode(_read_each(table, names, read), names, schema, same_table)
 
 
 def _clean_names(labels: Sequence[Any]) -> list[str]:
@@ -377,7 +404,7 @@ def _read_each(
 
 
 def _encode(
-    columns: list[Column], names: Sequence[str], schema: Schema
+    columns: list[Column], names: Sequence[str], schema: Schema, same_table: bool
 ) -> Float[np.ndarray, "rows features"]:
     sources = []
     for j, (name, column) in enumerate(zip(names, columns, strict=True)):
@@ -386,8 +413,10 @@ def _encode(
             sources.append(Source(column.values))
         elif categories is None:
             sources.append(_numbers(column, schema.kinds[j] if schema.kinds else "number", name))
+            if schema.zoned and schema.kinds and schema.kinds[j] == "date":
+                _check_zone(column, schema.zoned[j], name)
         elif column.kind in ("category", "number"):
-            sources.append(category_indices(column, categories, name))
+            sources.append(category_indices(column, categories, name, same_table))
         else:
             raise _changed(name, column.kind, "category")
     return stack(sources)
@@ -403,6 +432,16 @@ def _numbers(column: Column, trained: str, name: str) -> Source:
     if trained == "empty":  # no tree has split on it, so whatever it holds now is harmless
         return Source(np.full(len(column.values), np.nan, np.float32))
     raise _changed(name, kind, trained)
+
+
+def _check_zone(column: Column, zoned_in_training: bool, name: str) -> None:
+    if column.zoned != zoned_in_training:
+        now, then = ("a", "none") if column.zoned else ("no", "one")
+        cure = "Remove it" if column.zoned else "Say which zone these times are in"
+        raise ValueError(
+            f"Column {name!r} of X has {now} time zone, but had {then} in training, so its times "
+            f"could be hours off. {cure}, as with .dt.tz_localize in pandas."
+        )
 
 
 def _changed(name: str, kind: str, trained: str) -> ValueError:

@@ -137,7 +137,9 @@ def unite_schemas(rows: Data, mesh: Any) -> Schema:
         for j, name in enumerate(own.names)
     ]
     kinds, categories = zip(*columns, strict=True)
-    return replace(own, kinds=kinds, categories=categories)
+    zones = [schema.zoned for schema in each if schema.zoned]
+    zoned = tuple(map(any, zip(*zones, strict=True))) or None
+    return replace(own, kinds=kinds, categories=categories, zoned=zoned)
 
 
 def _unite_column(name: str, found: list[tuple[str, Any]]) -> tuple[str, Any]:

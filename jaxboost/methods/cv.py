@@ -162,7 +162,7 @@ def _take(data: Data, rows: Rows) -> Data:
     X = take_rows(data.features[0], rows) if table is None else table[rows].to_native()
     names = "y", "weight", "base_margin", "extras", "group"
     parts = jax.tree.map(lambda values: values[rows], {name: getattr(data, name) for name in names})
-    return Data(X, **parts, missing=data.missing)
+    return Data(X, **parts, missing=data.missing).replace(is_fold=True)
 
 
 def _train_together(

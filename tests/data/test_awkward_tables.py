@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import jaxboost as jb
+from jaxboost import xgb
 from tests.support.naive import assert_same_trees
 
 RNG = np.random.default_rng(0)
@@ -40,9 +41,47 @@ def test_categories_match_by_value(categories, as_category):
 
 def test_an_unseen_category_is_missing():
     model = fit(TABLE, BY_CATEGORY)
-    with pytest.warns(UserWarning, match="holds 'A', which counts as missing"):
-        found = model.predict(pd.DataFrame({"category": ["A", "bb", None], "x": 0.0}))
-    assert_allclose(found, 9, atol=1e-3)
+    found = model.predict(pd.DataFrame({"category": ["A", "bb", None], "x": 0.0}))
+    assert_allclose(found, [1, 9, 9], atol=1e-3)
+
+
+def test_a_fold_may_hold_only_new_categories():
+    shop = np.arange(240) // 12
+    table = pd.DataFrame({"shop": pd.Categorical(shop), "x": X[:, 0]})
+    result = jb.cv(squared, table, Y, group=shop, cv=2, verbose=0)
+    held_out = table.iloc[result.splits[0][1]]
+    expected = result.models[0].predict(held_out.assign(shop=None))
+    assert_array_equal(result.predictions[held_out.index], expected)
+    with pytest.raises(ValueError, match="Column 'shop' of X holds"):
+        result.models[0].predict(held_out)
+
+
+@pytest.mark.parametrize("form", [np.array, np.asfortranarray, sparse.csr_array, pd.DataFrame])
+def test_data_that_is_changed_in_place_is_binned_again(form):
+    data = jb.Data(form(X.copy()), Y)
+    fit(data)
+    data.X *= -1
+    assert_same_trees(fit(data), fit(form(-X), Y))
+
+
+def test_data_that_has_gained_rows_is_refused():
+    data = jb.Data(TABLE.copy(), Y)
+    data.X.loc[240] = ["a", 0.0]
+    with pytest.raises(ValueError, match=r"had 240 rows .* now has 241"):
+        fit(data)
+
+
+@pytest.mark.parametrize("rate", [2, 2.5, [0.1] * 29 + [3], lambda round: round / 10])
+def test_a_rate_that_cannot_converge_is_refused(rate):
+    with pytest.raises(ValueError, match="learning_rate must be below 2"):
+        fit(X, Y, learning_rate=rate)
+
+
+def test_every_way_to_train_refuses_such_a_rate():
+    with pytest.raises(ValueError, match="learning_rate must be below 2"):
+        jb.step(jb.init(squared, X, Y), learning_rate=2.5)
+    with pytest.raises(ValueError, match="learning_rate must be below 2"):
+        xgb.train({"eta": 2.5}, xgb.DMatrix(X, Y))
 
 
 def test_columns_match_by_name():

@@ -207,11 +207,66 @@ def test_ids_as_text_are_categories_with_no_warning():
     assert_array_equal(schema_of(X).n_categories, [50, 50])
 
 
-@pytest.mark.parametrize("respelt", [" a", "A"])
-def test_a_respelt_category_is_pointed_out(respelt):
-    schema = schema_of(pd.DataFrame({"x": ["a", "b"]}))
-    with pytest.warns(UserWarning, match=f"Column 'x' of X holds '{respelt}'.* had 'a'"):
-        assert_array_equal(read(pd.DataFrame({"x": [respelt, "b"]}), schema), [[nan], [1]])
+def test_amounts_of_digits_alone_are_pointed_out(table):
+    with pytest.warns(UserWarning, match=r"Column 'x' of X is text.* look like numbers"):
+        read(table(x=[str(37 * i) for i in range(50)]))
+
+
+@pytest.mark.parametrize(
+    ("trained", "given", "expected"),
+    [
+        (["a", "b"], [" a", "B", "c"], [0, 1, nan]),
+        (["7", "8", "other"], ["7.0", "08", "7.5"], [0, 1, nan]),
+        (["7.0", "8.0"], ["8", "-8"], [1, nan]),
+        (["Malm\u00f6", "\u00c5s"], ["A\u030as", "Malmo\u0308", "Malmo"], [1, 0, nan]),
+        (["1.1", "1.2"], ["1.10"], [nan]),
+        (["A", "a", "b"], ["B", " A", "a "], [nan, 0, 1]),
+        (["01", "1", "2"], ["1.0", "2.0", "01"], [nan, nan, 0]),
+    ],
+)
+def test_a_respelt_category_matches_unless_training_told_such_apart(trained, given, expected):
+    schema = schema_of(pd.DataFrame({"x": trained}))
+    assert_array_equal(read(pd.DataFrame({"x": given}), schema)[:, 0], expected)
+
+
+@pytest.mark.parametrize(
+    ("trained", "given"),
+    [
+        (["female", "male"], ["F", "M", None]),
+        (["high", "low", "mid"], ["0", "1", "2"]),
+        ([10, 20, 30], [0, 1, 2]),
+        ([10, 20, 30], [0.0, 1.0, 2.0, nan]),
+        (range(100, 200), range(101)),
+    ],
+)
+def test_a_column_that_is_coded_in_another_way_is_refused(table, trained, given):
+    schema = schema_of(pd.DataFrame({"x": pd.Categorical(trained)}))
+    with pytest.raises(ValueError, match=r"Column 'x' of X holds .* nearly every row"):
+        read(table(x=list(given) * 20), schema)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [list("uvwxyz"), ["new"] * 100, ["y", "z"] * 50, [f"id {i}" for i in range(100)]],
+    ids=["few rows", "one category", "few categories", "unique ids"],
+)
+def test_categories_that_may_well_be_new_are_missing(table, given):
+    assert np.isnan(read(table(x=given), schema_of(table(x=list("abcdefgh"))))).all()
+
+
+def test_times_need_a_zone_if_and_only_if_training_had_one(table):
+    naive, tokyo, lima = (
+        table(t=pa.array([1_700_000_000, None], pa.timestamp("s", zone)))
+        for zone in (None, "Asia/Tokyo", "America/Lima")
+    )
+    stored = Schema.from_json(schema_of(tokyo).to_json())
+    assert_array_equal(read(lima, stored)[:, 0], [1_700_000_000, nan])
+    with pytest.raises(ValueError, match="Column 't' of X has no time zone, but had one"):
+        read(naive, stored)
+    with pytest.raises(ValueError, match="Column 't' of X has a time zone, but had none"):
+        read(tokyo, schema_of(naive))
+    unrecorded = {key: value for key, value in stored.to_json().items() if key != "zoned"}
+    assert_array_equal(*(read(X, Schema.from_json(unrecorded)) for X in (naive, tokyo)))
 
 
 @pytest.mark.parametrize(("last", "dtype"), [(2**24, np.float32), (2**24 + 1, np.float64)])
@@ -286,6 +341,7 @@ def test_a_changed_type_is_refused(table, trained, given, message):
         (pd.DataFrame({"x": ["a"] * 500 + [1]}), "Column 'x' of X mixes types"),
         (pd.DataFrame({"x": ["a"] * 500 + [[1]]}), "Column 'x' of X .* list"),
         (pd.DataFrame({"x": [[1], [2]]}), "Column 'x' of X .* list"),
+        (pd.DataFrame({"x": [pd.Timestamp(0), pd.Timestamp(0, tz="UTC")]}), "'x' of X mixes times"),
         (pd.DataFrame({"x": [1j]}), "Column 'x' of X .* complex"),
         (pl.DataFrame({"x": [[1]]}), "Column 'x' of X .* List"),
         (pa.table({"x": [{"a": 1}]}), "Column 'x' of X .* Struct"),
@@ -399,6 +455,7 @@ def test_a_schema_survives_strict_json():
         {"levels": [{"type": "int", "values": ["1", "1"]}] * 4 + [None]},
         {"levels": [{"type": "int", "values": ["a"]}] * 4 + [None]},
         {"levels": [{"type": "list", "values": []}] * 4 + [None]},
+        {"zoned": [True]},
         {"unknown": 1},
     ],
 )

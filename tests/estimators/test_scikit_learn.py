@@ -46,7 +46,7 @@ WEIGHT = rng.integers(1, 4, len(X))
 TRAIN, VALID = slice(160), slice(160, None)
 
 
-EQUIVALENCE = "'auto' penalties follow the average row, and rows of weight 0 still shape the bins."
+EQUIVALENCE = "'auto' penalties follow the average row, and bins count rows, not weights."
 EXPECTED_FAILURES = {
     "check_sample_weight_equivalence_on_dense_data": EQUIVALENCE,
     "check_sample_weight_equivalence_on_sparse_data": EQUIVALENCE,
