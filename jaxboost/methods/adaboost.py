@@ -15,7 +15,7 @@ from jaxboost.boosting.init import init
 from jaxboost.boosting.training import Training
 from jaxboost.boosting.validation import count_outputs
 from jaxboost.config import read_params
-from jaxboost.data.dataset import Data, as_data
+from jaxboost.data.dataset import Data, as_training_data
 from jaxboost.losses import Loss, softmax
 from jaxboost.model.model import Model
 from jaxboost.pickles import PicklesByPublicName
@@ -79,7 +79,7 @@ def adaboost(
             Learners are stumps, unless `max_depth` says otherwise.
     """
     options = read_params(_DEFAULTS | params | _CLASS_SHARES)
-    data = as_data(X, y, weight=weight, missing=missing)
+    data = as_training_data(X, y, weight=weight, missing=missing)
     _check(algorithm, params, data)
     options = replace(options, device=choose_placement([data.X], options.device).device)
     k = count_outputs(softmax, data) or 2

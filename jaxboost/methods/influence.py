@@ -27,7 +27,7 @@ def influence(loss: Any, train: Any, valid: Any, **params: Any) -> Float[np.ndar
         valid: The same. With `early_stopping_rounds`, it also chooses the round.
         **params: As in `fit`.
     """
-    train, evals = read_rows("train", train), {"valid": read_rows("valid", valid)}
+    train, evals = read_rows("train", train).read_again(), {"valid": read_rows("valid", valid)}
     if params.get("n_estimators") == 0:
         raise ValueError("influence needs n_estimators of at least 1.")
     for name in params.keys() & {"evals", *DATA_ARGUMENTS}:

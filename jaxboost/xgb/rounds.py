@@ -18,6 +18,7 @@ from jaxboost.boosting.training import Training
 from jaxboost.boosting.validation import check_same_layout, count_outputs
 from jaxboost.config import read_params
 from jaxboost.data.bins import Bins
+from jaxboost.data.floats import checksum
 from jaxboost.losses import Loss
 from jaxboost.losses.checks import count_columns
 from jaxboost.model.model import Model
@@ -216,9 +217,8 @@ def with_xgboost_thresholds(problem: Problem, rows: Rows, n_jobs: int | None) ->
         return problem
     key = "upper edges", method, problem.params.max_bin
     counted, threads = rows.counted, thread_count(n_jobs)
-    stamp = None if counted is None else np.packbits(counted).tobytes()
     make = lambda: jax.device_put(_upper_edges(_only_counted(rows.X, counted), bins, threads))
-    layout = bins.layout._replace(edges=rows.bins.get_or_make(key, stamp, make))
+    layout = bins.layout._replace(edges=rows.bins.get_or_make(key, checksum(counted), make))
     kernels: Any = _FirstCut(problem.kernels)
     return replace(problem, features=replace(bins, layout=layout), kernels=kernels)
 
