@@ -173,7 +173,7 @@ def _untraced(tree: PyTree) -> PyTree:
 def check_digits(scoring: Scoring, data: Data, scores: Float[Array, "k n"]) -> None:
     """Refuse targets and extras that need more than float32 near these scores."""
     loss, metrics, n_outputs, params, shift = scoring
-    if not data.extras and loss.scope == "row" and np.ndim(data.y) < 2:
+    if not data.extras and loss.scope == "row" and (data.y is None or data.y.ndim == 1):
         return  # y meets only the score, and centring has seen to that
     data = shift.apply(data).replace(weight=data.known_weight)
     counted = slice(None) if data.counted is None else data.counted

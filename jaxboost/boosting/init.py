@@ -76,8 +76,8 @@ def init(
             choices=tuple((name, getattr(params, name)) for name in LEAF_CHOICES),
         )
         names = tuple(evals), ("loss", *(metric.label for metric in metrics))
-        moved = as_real(shift.taken(shift.scores, data))
-        setup = Setup(params, spec, placement, len(data), first_round, *names, moved)
+        moved = as_real(shift.taken(shift.scores, data)), bool(shift.y.any())
+        setup = Setup(params, spec, placement, len(data), first_round, *names, *moved)
 
         problem = _pose(setup, scoring, data, fixed)
         state, added, intercept = _start(setup, scoring, problem, data)

@@ -32,6 +32,7 @@ class Setup:
     sets: tuple[str, ...]  # the names of the evaluation sets
     labels: tuple[str, ...]  # and of their values: the loss, then the metrics
     shift: Float[np.ndarray, "*n k"]  # what centring the targets has taken from the scores
+    centred: bool  # whether the targets were moved, which they can be without the scores
 
     def history(self, values: Float[AnyArray, "rounds sets m"]) -> dict[str, dict[str, AnyArray]]:
         earlier = {} if self.params.init_model is None else self.params.init_model.history

@@ -38,7 +38,7 @@ def step(
     setup, problem, state = training.setup, training.problem, training.state
     with setup.placement.active():
         if loss is not None:
-            if setup.shift.any():
+            if setup.centred:
                 raise ValueError(
                     "y is so far from zero that init has centred it, which may change another "
                     "loss. Centre y yourself, or enable x64."

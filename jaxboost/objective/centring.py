@@ -42,9 +42,10 @@ class Shift(NamedTuple):
         if not self.by_row:
             return part
         # With one target for each output, each has its own margin. Otherwise all have the first.
-        origin = data.base_margin.reshape(len(data), -1)
-        origin = origin if self.y.shape == origin.shape[1:] else origin[:, :1]
-        return origin * part if part.ndim else origin[:, 0] * part
+        margin = np.asarray(data.base_margin).reshape(len(data), -1)
+        if self.y.shape == margin.shape[1:]:
+            return margin * part
+        return np.multiply.outer(margin[:, 0], part)
 
     @property
     def offset(self) -> Float[np.ndarray, " k"]:
@@ -68,7 +69,7 @@ def choose_shift(
     rows = _sample(data)
     if not len(rows):
         return none
-    y = np.asarray(data.y[rows], np.float64)
+    y = np.asarray(data.y)[rows].astype(np.float64)
     median, spread = _middle(y)
     # What the trees have to fit is y's variation or, if that is less, its distance from the margin.
     detail = spread
@@ -77,10 +78,14 @@ def choose_shift(
         gap, gap_spread = _middle(y - whole.taken(whole.y, data)[rows])
         gap_spread = np.maximum(gap_spread, np.abs(gap) / 100)
         detail = np.where(gap_spread > 0, np.minimum(spread, gap_spread), spread)
-    steps = float32_steps(detail, np.maximum(np.abs(median), spread))
+    size = np.maximum(np.abs(median), spread)
+    steps = float32_steps(detail, size)
     coarse = steps <= COARSE
     if not coarse.any():
         return none
+
+    # Targets that come in float32 lose no digit if they have to stay beside their margin.
+    least = spread if np.can_cast(np.asarray(data.y).dtype, np.float32) else detail
 
     def candidates() -> Iterator[Shift]:
         # The score follows y in all outputs (quantiles, several targets) or in the first (a
@@ -90,7 +95,7 @@ def choose_shift(
             for outputs in followers[coupled:]:
                 moved = outputs * _per_output(coarse * 1.0, k)
                 yield Shift(np.asarray(coarse * 1.0), moved, moved, by_row=True)
-        if float32_steps(detail, spread).min() < _UNUSABLE:
+        if float32_steps(least, spread).min() < _UNUSABLE:
             return
         # Columns move apart (several targets) or together (the ends of an interval).
         centres = [median * coarse] + [median[coarse].mean() * coarse] * int(coarse.sum() > 1)
@@ -102,10 +107,10 @@ def choose_shift(
         unchanged = _unchanged(shift, data, detail, 50 * steps.min() / 2**23, values_at)
         if unchanged[needed].all():
             return shift, unchanged
-    if steps.min() < _UNUSABLE:
-        around = "its base_margin, at a size of " * bool((detail < spread).any())
+    if float32_steps(least, size).min() < _UNUSABLE:
+        around = "its base_margin, at a size of " * bool((least < spread).any())
         raise ValueError(
-            f"y varies by about {detail} around {around}{median}, which float32 cannot hold, and "
+            f"y varies by about {least} around {around}{median}, which float32 cannot hold, and "
             "centring it would change this loss or metric. Enable x64 with "
             "jax.config.update('jax_enable_x64', True)."
         )
@@ -121,7 +126,7 @@ def _sample(data: Data) -> np.ndarray:
     """Evenly spaced rows that count and have finite targets."""
     rows = range(len(data)) if (counted := data.counted) is None else np.flatnonzero(counted)
     rows = np.asarray(rows[:: max(1, len(rows) // _SAMPLE_ROWS)])
-    return rows[np.isfinite(data.y[rows]).reshape(len(rows), -1).all(axis=1)]
+    return rows[np.isfinite(np.asarray(data.y)[rows]).reshape(len(rows), -1).all(axis=1)]
 
 
 def _middle(values: Float[np.ndarray, "n ..."]) -> tuple[np.ndarray, np.ndarray]:

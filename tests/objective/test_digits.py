@@ -136,11 +136,20 @@ def test_a_margin_that_cannot_be_taken_off_is_named():
         fit(lambda pred, y: (pred / y - 1) ** 2, ARRIVAL, base_margin=DEPARTURE)
 
 
+def test_float32_targets_may_be_all_but_fitted_by_their_margin():
+    y = np.float32(10 + X[:, 0])
+    margin = y + 1e-6 * X[:, 1]
+    model = fit(lambda pred, y: (pred / y - 1) ** 2, y, base_margin=margin, n_estimators=1)
+    assert_allclose(model.predict(X, base_margin=margin), y, rtol=1e-5)
+
+
 def test_cox_times_far_from_zero_give_the_same_hazards():
     y = (100 * SURVIVAL).round() / [1, 100]
     # Gradient steps, as the random probes for a coupled loss's curvature are seeded by y.
     far, near = (fit("cox", np.add(y, [t, 0]), step="gradient", n_estimators=5) for t in (1.7e9, 0))
     assert_allclose(far.predict(X), near.predict(X), rtol=1e-3)
+    with pytest.raises(ValueError, match="centred"):
+        jb.step(jb.init("cox", X, np.add(y, [1.7e9, 0])), "cox")
 
 
 def test_targets_are_not_centred_under_a_bound_that_would_stay_behind():
