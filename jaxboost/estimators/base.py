@@ -118,7 +118,9 @@ class Estimator(Parameterised):
             except ValueError as error:
                 error.add_note(f"Other keywords of fit: {', '.join(_PER_ROW)} and eval_set.")
                 raise
-        return fit(loss, data, evals=evals, **params)
+        # In parts, as fit would take a checksum of a Data's X in case its bins are used again.
+        parts: dict[str, Any] = data.per_row() | {"group": data.group, "missing": data.missing}
+        return fit(loss, data.X, evals=evals, **parts, **params)
 
     def _data(
         self,
