@@ -81,8 +81,8 @@ def test_vmap_equals_a_loop():
         options = {"learning_rate": rate, "reg_lambda": penalty, "subsample": share}
         return jb.fit(loss, X, y, weight=weight, random_state=seed, **options, **SMALL)
 
-    weights = RNG.poisson(1, (3, N))
-    settings = [0, 1, 2], weights, [Y, -Y, Y**2], [0.1, 0.3, 1], [0, 1, 5], [0.5, 0.7, 0.9]
+    counts = RNG.poisson(1, (3, N))
+    settings = [0, 1, 2], 1 + counts, [Y, -Y, Y**2], [0.1, 0.3, 1], [0, 1, 5], [0.5, 0.7, 0.9]
     batch = [*map(jnp.array, settings), jnp.array([0.1, 1, 3])]
     models = jax.vmap(run)(*batch)
     expected = [run(*one).predict(X_NEW) for one in zip(*batch, strict=True)]
@@ -90,6 +90,12 @@ def test_vmap_equals_a_loop():
     assert_allclose(jax.tree.map(lambda a: a[1], models).predict(X_NEW), expected[1], atol=1e-4)
     with pytest.raises(ValueError, match="batch of models"):
         models.predict(X_NEW)
+    # A plain call keeps rows of weight zero out of the bins, which no traced weight can do.
+    batch[1] = jnp.array(counts)
+    predict = jax.jit(lambda *one: run(*one).predict(X_NEW))
+    expected = [predict(*one) for one in zip(*batch, strict=True)]
+    found = jax.vmap(lambda model: model.predict(X_NEW))(jax.vmap(run)(*batch))
+    assert_allclose(found, expected, atol=1e-4)
 
 
 def pseudo_huber(width):
