@@ -9,7 +9,13 @@ from jaxtyping import Array, Float
 
 from jaxboost.boosting import evaluation, validation
 from jaxboost.boosting.evaluation import Scorer, Scoring
-from jaxboost.boosting.inputs import features_to_walk, place_fit, read_rates, training_features
+from jaxboost.boosting.inputs import (
+    features_to_walk,
+    place_fit,
+    read_rates,
+    sampling_ids,
+    training_features,
+)
 from jaxboost.boosting.linear import DesignMatrix, make_design_matrix, start_descent
 from jaxboost.boosting.state import Problem, State
 from jaxboost.boosting.training import Setup, Training
@@ -70,11 +76,12 @@ def init(
             choices=tuple((name, getattr(params, name)) for name in LEAF_CHOICES),
         )
         names = tuple(evals), ("loss", *(metric.label for metric in metrics))
-        moved = as_real(shift.scores)
-        setup = Setup(params, spec, placement, len(data), first_round, *names, moved)
+        moved = as_real(shift.taken(shift.scores, data)), bool(shift.y.any())
+        setup = Setup(params, spec, placement, len(data), first_round, *names, *moved)
 
         problem = _pose(setup, scoring, data, fixed)
         state, added, intercept = _start(setup, scoring, problem, data)
+        evaluation.check_digits(scoring._replace(metrics=[]), data, state.scores)
         for name, rows in evals.items():
             with evaluation.naming_set(name):
                 validation.check_eval_set(scoring, rows, data)
@@ -121,7 +128,7 @@ def _pose(setup: Setup, scoring: Scoring, data: Data, fixed: Model | None) -> Pr
             identity = pad_rows(meshes.identify_shards(kernels, X, y, data), data.padded_rows)
         objective = replace(objective, identity=identity)
     n_rows = as_real(len(data) if data.weight is None else (objective.weight > 0).sum())
-    group = None if data.group is None else pad_rows(data.group, data.padded_rows)
+    group = sampling_ids(data, params)
     first_round = np.array(setup.first_round, np.int32)
     return Problem(objective, X, n_rows, group, constraints, first_round, params, kernels)
 
@@ -131,9 +138,10 @@ def _margins(data: Data, shift: Shift, earlier: Model | None) -> Float[Array, "k
     k = len(shift.scores)
     if earlier is not None:
         scores = data.map_rows(earlier.predict_raw)
-        scores = numpy_for(scores).asarray(scores).reshape(len(data), k) - shift.scores
+        scores = numpy_for(scores).asarray(scores).reshape(len(data), k)
+        scores = scores - shift.taken(shift.scores, data)
     elif data.base_margin is not None:
-        scores = margin_rows(data.base_margin, k).T - shift.margin
+        scores = margin_rows(data.base_margin, k).T - shift.taken(shift.margin, data)
     else:
         return as_real(np.zeros((k, data.padded_rows), real_dtype()))
     return pad_rows(as_real(scores), data.padded_rows).T
@@ -182,6 +190,7 @@ def _add_eval_set(
     scorer = evaluation.make_scorer(loss, metrics, shift.apply(rows), n_outputs, own)
     scores = checks.moved_by(_margins(rows, shift, setup.params.init_model), added)
     checks.check_start(scorer.objective, scores, rows, training=False)
+    evaluation.check_digits(scoring, rows, scores)
     problem = replace(problem, eval_features=(*problem.eval_features, X))
     problem = replace(problem, scorers=(*problem.scorers, scorer))
     return problem, state._replace(eval_scores=(*state.eval_scores, scores))

@@ -7,13 +7,14 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+from jaxtyping import Bool
 from scipy import sparse
 
 from jaxboost.data.features import read_features, read_marker
 from jaxboost.data.schema import Schema
 from jaxboost.data.tables import is_missing
 from jaxboost.pickles import PicklesByPublicName
-from jaxboost.runtime.arrays import is_traced, padded_size
+from jaxboost.runtime.arrays import as_real, is_traced, padded_size
 from jaxboost.runtime.devices import from_dlpack
 
 _RESERVED = {
@@ -27,6 +28,13 @@ _RESERVED = {
 
 class Cache(dict[Any, Any]):
     """What was worked out for earlier fits. JAX takes it for a leaf, so its keys need not sort."""
+
+    def get_or_make(self, key: Any, stamp: Any, make: Callable[[], Any]) -> Any:
+        """Each key keeps one value, which serves while the `stamp` of its inputs stays the same."""
+        entry = self.get(key)
+        if entry is None or entry[0] != stamp:
+            entry = self[key] = stamp, make()
+        return entry[1]
 
     def __reduce__(self) -> tuple:
         return type(self), ()  # a pickle leaves it out
@@ -47,6 +55,10 @@ class Data(PicklesByPublicName):
         group: One id for each row, in any order.
         missing: A number that marks missing cells of `X`, besides NaN.
     """
+
+    is_fold = False  # of the training table, so its categories are coded alike
+    may_have_changed = False  # in place, since it was last binned
+    _weight_before_tracing = None
 
     def __init__(
         self,
@@ -82,7 +94,7 @@ class Data(PicklesByPublicName):
                 f"This Data has missing={self.missing}, but training had missing={schema.missing}. "
                 "Use the same marker for both."
             )
-        return read_features(self.X, schema)[0]
+        return read_features(self.X, schema, same_table=self.is_fold)[0]
 
     def per_row(self) -> dict[str, Any]:
         """The arrays that may be traced."""
@@ -94,11 +106,41 @@ class Data(PicklesByPublicName):
         vars(other).update(parts)
         return other
 
+    def read_again(self) -> Self:
+        """A copy that sees X as it is now, and shares the bins if its values are the same."""
+        if isinstance(self.X, jax.Array):
+            return self
+        other = self.replace(may_have_changed=True)
+        vars(other).pop("features", None)
+        if (n_rows := getattr(self.X, "shape", [self.n_rows])[0]) != self.n_rows:
+            raise ValueError(
+                f"X had {self.n_rows:,} rows when this jb.Data was made, and now has {n_rows:,}. "
+                "Make a new one."
+            )
+        return other
+
+    @property
+    def known_weight(self) -> np.ndarray | None:
+        """The weights, without any factor that is traced."""
+        return self._weight_before_tracing if is_traced(self.weight) else self.weight
+
+    @property
+    def counted(self) -> Bool[np.ndarray, " n"] | None:
+        """False for the rows that are known to have weight zero, or None if there are none."""
+        if self.known_weight is None:
+            return None
+        counted = as_real(np.asarray(self.known_weight)) > 0
+        return None if counted.all() or not counted.any() else counted
+
+    def scale_weights(self, factor: Any) -> Self:
+        """With each row's weight multiplied by its factor, which may be traced."""
+        weight = factor if self.weight is None else self.weight * factor
+        return self.replace(weight=weight, _weight_before_tracing=self.known_weight)
+
     def weigh_positives(self, factor: Any) -> Self:
         """With the weight of the rows whose label is 1 multiplied by `scale_pos_weight`."""
         self.features  # noqa: B018 (read once, so that the copy shares it)
-        weight = 1 + (factor - 1) * (self.y == 1)
-        return self.replace(weight=weight if self.weight is None else self.weight * weight)
+        return self.scale_weights(1 + (factor - 1) * (self.y == 1))
 
     def map_rows(self, fn: Callable[["Data"], Any]) -> Any:
         """`fn(self)`, for a function of the features with a result for each row."""
@@ -110,6 +152,11 @@ class Data(PicklesByPublicName):
     def __repr__(self) -> str:
         parts = [k for k in ("y", "weight", "base_margin", "group") if vars(self)[k] is not None]
         return f"Data({', '.join([f'{self.n_rows:,} rows', *parts, *self.extras])})"
+
+
+def as_training_data(X: Any, y: Any = None, **parts: Any) -> Data:
+    data = as_data(X, y, **parts)
+    return data.read_again() if data is X else data
 
 
 def as_data(X: Any, y: Any = None, **parts: Any) -> Data:
@@ -167,9 +214,11 @@ def _to_numbers(name: str, values: Any) -> np.ndarray:
 
 
 def _unbox(objects: np.ndarray) -> np.ndarray:
-    """Python objects as floats, with NaN for None and its kin. Text stays, even if it is digits."""
+    """Python objects as numbers, with NaN for None and its kin. Text stays, even digits."""
     if any(isinstance(item, str) for item in objects.flat):
         return objects
+    if all(isinstance(item, int) and abs(item) < 2**63 for item in objects.flat):
+        return objects.astype(np.int64)  # floats would merge long ids
     numbers = [np.nan if is_missing(item) else float(item) for item in objects.flat]
     return np.reshape(numbers, objects.shape)
 

@@ -27,7 +27,7 @@ def influence(loss: Any, train: Any, valid: Any, **params: Any) -> Float[np.ndar
         valid: The same. With `early_stopping_rounds`, it also chooses the round.
         **params: As in `fit`.
     """
-    train, evals = read_rows("train", train), {"valid": read_rows("valid", valid)}
+    train, evals = read_rows("train", train).read_again(), {"valid": read_rows("valid", valid)}
     if params.get("n_estimators") == 0:
         raise ValueError("influence needs n_estimators of at least 1.")
     for name in params.keys() & {"evals", *DATA_ARGUMENTS}:
@@ -44,8 +44,7 @@ def influence(loss: Any, train: Any, valid: Any, **params: Any) -> Float[np.ndar
         params["mesh"] = mesh  # its axis is automatic, so the gradient needs no `jax.set_mesh`
 
     def validation_loss(factor: Float[Array, " n"]) -> Float[Array, ""]:
-        weight = factor if train.weight is None else factor * as_real(train.weight)
-        model = fit(loss, train.replace(weight=weight), evals=evals, **params)
+        model = fit(loss, train.scale_weights(factor), evals=evals, **params)
         return model.history["valid"]["loss"][model.best_iteration]
 
     result = jax.grad(validation_loss)(as_real(np.ones(len(train))))
