@@ -143,7 +143,7 @@ class Params:
         _checked_in_use(
             "a number, a list, an array `(rounds, outputs)` or a function of the round"
         ),
-        "The share of each step that is taken. A list has one rate a round, or one an output.",
+        "The share of each step that is taken, below 2. A list has one a round, or one an output.",
     )
     booster: str = _static("gbtree", _choice("gbtree", "gblinear"), "Trees, or a linear model.")
     step: str = _static(

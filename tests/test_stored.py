@@ -81,7 +81,8 @@ def test_xgboosts_json_predicts_as_it_did():
 
 def test_an_unpickled_estimator_keeps_its_loss_metric_and_callback():
     classifier = unpickled("classifier").fit(TABLE, LABELS, eval_set=[(TABLE, LABELS)])
-    assert_as_it_was(classifier.predict_proba(TABLE), "classifier")
+    anew = jb.Classifier(objective="softmax", **SMALL).fit(TABLE, LABELS)
+    assert_array_equal(classifier.predict_proba(TABLE), anew.predict_proba(TABLE))
     assert list(classifier.evals_result_["validation_0"]) == ["loss", "merror"]
     regressor = unpickled("xgb_regressor").fit(TABLE, Y, eval_set=[(TABLE, -Y)], verbose=False)
     assert regressor.best_iteration == 0
@@ -97,6 +98,5 @@ def test_pickled_rows_train_as_new_ones_do():
 
 def test_pickled_rounds_add_up_to_their_model():
     training, rounds = jb.init("squared", X, Y, **SMALL), unpickled("rounds")
-    expected = jb.fit("squared", X, Y, **SMALL).predict(X)
     for given in rounds["listed"], rounds["scanned"]:
-        assert_allclose(training.model(given).predict(X), expected, atol=1e-6)
+        assert_as_it_was(training.model(given).predict(X), "rounds")

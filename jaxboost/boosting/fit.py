@@ -23,8 +23,9 @@ from jaxboost.data.bins import Bins
 from jaxboost.data.dataset import Data
 from jaxboost.distributed.multihost import together
 from jaxboost.model.model import Model
-from jaxboost.objective.checks import check_progress
+from jaxboost.objective.checks import check_curvature, check_progress
 from jaxboost.objective.implicit import SEARCHED
+from jaxboost.objective.stalls import explain_stall
 from jaxboost.runtime.arrays import AnyArray, is_traced, pad_rows
 from jaxboost.runtime.cached_jit import cached_jit
 from jaxboost.runtime.devices import gather
@@ -79,7 +80,7 @@ def train(training: Training, data: Data) -> Model:
     model_after, mesh = partial(make_model, training, chunks), setup.placement.mesh
     with Reporter(setup, model_after) as reporter:
         try:
-            for _, chunk in run_in_chunks(training, data):
+            for state, chunk in run_in_chunks(training, data):  # noqa: B007 (the last is used)
                 chunks.append(chunk)
                 with together(mesh):
                     asked = reporter.report(chunk.values)
@@ -91,7 +92,17 @@ def train(training: Training, data: Data) -> Model:
         except KeyboardInterrupt as interrupt:
             vars(interrupt)["model"] = model_after(reporter.n_rounds) if chunks else None
             raise
+    _explain_any_stall(training, state, data)
     return model_after(reporter.n_rounds)
+
+
+def _explain_any_stall(training: Training, state: State, data: Data) -> None:
+    record, params = jax.device_get(state.record), training.setup.params
+    searched = record.age > 0 and params.booster == "gbtree" and training.rates.any()
+    if searched and record.fall <= record.survey.rounding:
+        with training.setup.placement.active():
+            objective = replace(training.problem.objective, params=state.learned.params)
+            explain_stall(objective, state.scores, record.survey.reach, data)
 
 
 def run_in_chunks(training: Training, data: Data) -> Iterator[tuple[State, RoundResult]]:
@@ -111,7 +122,9 @@ def run_in_chunks(training: Training, data: Data) -> Iterator[tuple[State, Round
             objective = replace(problem.objective, params=state.learned.params)
             start = training.state.scores
             check_progress(objective, state.scores, start, data, first + done, training.in_order)
-        yield state, chunk._replace(trees=compact(unstack(chunk.trees)))
+        trees = compact(unstack(chunk.trees))
+        check_curvature(trees.nodes.cover, first + done)
+        yield state, chunk._replace(trees=trees)
         if done == len(rates) or jax.device_get(state.stopping).has_stopped(first + done):
             return
         with placement.active():

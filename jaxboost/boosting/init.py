@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxboost.boosting import evaluation, validation
+from jaxboost.boosting.contract import Record
 from jaxboost.boosting.evaluation import Scorer, Scoring
 from jaxboost.boosting.inputs import (
     features_to_walk,
@@ -34,11 +35,11 @@ from jaxboost.objective.centring import Shift
 from jaxboost.objective.intercept import choose_intercept, choose_perturbation
 from jaxboost.objective.loss_params import Learned, read_loss_params, start_learning
 from jaxboost.objective.objective import perturb, row_identities
-from jaxboost.objective.safeguards import Safeguards
 from jaxboost.runtime.arrays import as_real, device_put, numpy_for, pad_rows, real_dtype
 from jaxboost.runtime.cached_jit import guard_memory_maps
 from jaxboost.runtime.devices import gather, spans_processes
 from jaxboost.tree.constraints import read_constraints
+from jaxboost.tree.regularisation import summarise_weights
 
 
 def init(
@@ -127,10 +128,9 @@ def _pose(setup: Setup, scoring: Scoring, data: Data, fixed: Model | None) -> Pr
         else:
             identity = pad_rows(meshes.identify_shards(kernels, X, y, data), data.padded_rows)
         objective = replace(objective, identity=identity)
-    n_rows = as_real(len(data) if data.weight is None else (objective.weight > 0).sum())
+    weights = summarise_weights(None if data.weight is None else objective.weight, len(data))
     group = sampling_ids(data, params)
-    first_round = np.array(setup.first_round, np.int32)
-    return Problem(objective, X, n_rows, group, constraints, first_round, params, kernels)
+    return Problem(objective, X, weights, group, constraints, params, kernels)
 
 
 def _margins(data: Data, shift: Shift, earlier: Model | None) -> Float[Array, "k n"]:
@@ -173,10 +173,12 @@ def _start(
     intercept = checks.nan_if_broken(objective, first, intercept)
     if isinstance(X := problem.features, DesignMatrix):
         descent, intercept = start_descent(X.columns, getattr(earlier, "linear", None), intercept)
-    guards = Safeguards.unmeasured(len(scores), real_dtype())
+    record = Record.empty(len(scores), real_dtype())
+    if earlier is not None and (stored := earlier.settings.get("record")) is not None:
+        record = record.resume(stored, checks.total_loss(objective, scores))
     stopping = evaluation.start_stopping(scoring.metrics, params, setup.first_round)
-    rest = guards, perturbation, stopping, Learned(None, None), descent
-    return State(problem.first_round, scores, (), *rest), added, intercept
+    rest = record, perturbation, stopping, Learned(None, None), descent
+    return State(np.array(setup.first_round, np.int32), scores, (), *rest), added, intercept
 
 
 def _add_eval_set(

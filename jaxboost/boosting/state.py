@@ -6,18 +6,19 @@ from typing import NamedTuple
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, Float, Int, PyTree
 
+from jaxboost.boosting.contract import Record
 from jaxboost.boosting.evaluation import Scorer, Stopping
 from jaxboost.boosting.linear import Descent, DesignMatrix
 from jaxboost.config import Params
 from jaxboost.data.bins import Bins, Matrix
 from jaxboost.objective.loss_params import Learned
 from jaxboost.objective.objective import Objective
-from jaxboost.objective.safeguards import Safeguards
 from jaxboost.runtime.arrays import AnyArray, static
 from jaxboost.runtime.jaxprs import Traced
 from jaxboost.tree.constraints import Constraints
 from jaxboost.tree.forest import Forest
 from jaxboost.tree.protocol import Kernels
+from jaxboost.tree.regularisation import Weights
 from jaxboost.tree.structure import FixedSplits
 
 
@@ -29,10 +30,9 @@ class Problem:
     objective: Objective
     # Bins to grow trees on; the splits that `refit` keeps; or the linear booster's matrix.
     features: Bins | FixedSplits | DesignMatrix
-    n_rows: Float[AnyArray, ""]  # of positive weight
+    weights: Weights
     group: Int[AnyArray, " n"] | None  # the ids that sampling draws by, if not by position
     constraints: Constraints
-    first_round: Int[AnyArray, ""]  # the rounds of `init_model`
     params: Params
     kernels: Kernels = static()
     eval_features: tuple[Matrix | DesignMatrix, ...] = ()
@@ -46,7 +46,7 @@ class State(NamedTuple):
     round: Int[AnyArray, ""]  # the number so far, those of `init_model` included
     scores: Float[Array, "k n"]
     eval_scores: tuple[Float[Array, "k m"], ...]
-    guards: Safeguards
+    record: Record
     perturbation: Float[AnyArray, ""]  # noise that moves the scores off a singular start, once
     stopping: Stopping
     learned: Learned
@@ -66,3 +66,4 @@ class RoundResult(NamedTuple):
     rate: Float[AnyArray, "*rounds k"]
     parameters: PyTree  # see `State.parameters`
     best_round: Int[AnyArray, "*rounds"] | int  # so far, by early stopping's measure
+    record: Float[AnyArray, "*rounds m"] | None = None  # see `Record.flatten`

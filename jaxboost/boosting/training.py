@@ -118,7 +118,7 @@ def make_model(
         intercept = intercept if is_traced(intercept) else read_only(intercept)
     parts = (chunk[1:] for chunk in chunks)
     joined = jax.tree.map(lambda *a: xp.concatenate(a)[: n_rounds - first], *parts)
-    values, rates, parameters, best_rounds = joined
+    values, rates, parameters, best_rounds, records = joined
     if best is None:
         found = best_rounds[-1] if n_rounds > first else None
         best = setup.best_iteration(n_rounds, found, training.state.stopping.column)
@@ -128,6 +128,8 @@ def make_model(
         parameters,
     )
     history, settings = setup.history(values), _settings(training, rates)
+    if settings and records is not None and n_rounds > first:
+        settings["record"] = records[best - first]
     model = Model(forest, intercept, best, history, loss_params, spec, settings=settings)
     if not isinstance(X := training.problem.features, DesignMatrix):
         return model

@@ -22,6 +22,7 @@ from jaxboost.pickles import PicklesByPublicName
 from jaxboost.runtime.arrays import as_real, is_traced, pad_rows
 from jaxboost.runtime.devices import choose_placement
 from jaxboost.tree.forest import Forest, concatenate
+from jaxboost.tree.regularisation import summarise_weights
 
 _DEFAULTS = {"n_estimators": 50, "learning_rate": 1, "max_depth": 1}
 # With these, a leaf holds the weighted share of each class among its rows.
@@ -137,7 +138,7 @@ def _grow(
     problem, n, put = training.problem, len(share), training.setup.placement.put
     weight = pad_rows(as_real(share * n), data.padded_rows, 0)
     objective = replace(problem.objective, weight=weight)
-    problem = put(replace(problem, objective=objective, n_rows=as_real(np.count_nonzero(weight))))
+    problem = put(replace(problem, objective=objective, weights=summarise_weights(weight, n)))
     state = training.state._replace(round=put(np.int32(index)))  # the round seeds the sampling
     rates = np.ones_like(training.rates[:1])
     training = replace(training, problem=problem, state=state, rates=rates)

@@ -48,8 +48,8 @@ def step(
             if callable(loss) and not isinstance(loss, Loss):
                 loss = Loss(loss, scope=problem.objective.scope)
             objective = rebind(problem.objective, as_loss(loss), setup.spec.n_outputs)
-            # As the first round of its loss, it measures the safeguards anew.
-            problem = replace(problem, objective=objective, first_round=state.round)
+            problem = replace(problem, objective=objective)
+            state = state._replace(record=state.record._replace(age=0 * state.record.age))
         if learning_rate is None:
             require(len(training.rates) > 0, "With n_estimators=0, step needs a learning_rate.")
             rate = jnp.asarray(training.rates).at[state.round - setup.first_round].get(mode="clip")

@@ -43,7 +43,8 @@ class Model(PicklesByPublicName):
         history: `history[set][name]` has the value after each round.
         loss_params: The loss's own parameters, as learned.
         linear: None, unless `booster="gblinear"`. Then `forest` is empty.
-        settings: The rates, penalties and monotone signs that the leaves were solved with.
+        settings: The rates, penalties and monotone signs that the leaves were solved with, and
+            the `record` that lets `init_model` go on as if the fit had not stopped.
         max_nodes: A bound on a tree's size for a traced `refit`, or zero if all take equal room.
     """
 

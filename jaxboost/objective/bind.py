@@ -214,9 +214,10 @@ def _trace_hessian(fn: Traced, pred: Any, inputs: Any, params: Any) -> Traced | 
         return jax.jvp(gradient, (pred,), (pred,))
 
     try:
-        return trace(second, pred, shapes(fn.constants), inputs, params)
+        derivative = trace(second, pred, shapes(fn.constants), inputs, params)
     except (NotImplementedError, TypeError, ValueError):  # each is how some operation refuses
         return None
+    return None if derivative.uses("custom_lin") else derivative  # a reverse rule refuses later
 
 
 class SizeClass(NamedTuple):

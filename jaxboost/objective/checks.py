@@ -239,7 +239,7 @@ def refuse_bad_indices(
 ) -> None:
     """JAX clamps or wraps an index that is out of range, which would train on the wrong label."""
     batch, y, k = objective.batches[0], known_inputs(data).get("y"), len(scores)
-    if objective.coupled or y is None or k == 1 or not batch.fn.uses_indices():
+    if objective.coupled or y is None or k == 1 or not batch.fn.uses("gather", "dynamic_slice"):
         return
     rows = np.flatnonzero(counted)
     labels = np.where(y[rows] == np.trunc(y[rows]), y[rows], 0)  # a fraction is no label
@@ -307,6 +307,14 @@ def check_progress(
         )
     if total == -np.inf:  # only the sum has overflowed
         _refuse_runaway(objective, start, scores, total, n_rounds)
+
+
+def check_curvature(cover: Any, n_rounds: int) -> None:
+    if not np.isfinite(cover).all():
+        raise FloatingPointError(
+            f"Within {n_rounds} rounds the loss's curvature overflowed, as when a likelihood's "
+            "scale shrinks to zero on tied targets. Bound that scale, or train for fewer rounds."
+        )
 
 
 def _refuse_runaway(

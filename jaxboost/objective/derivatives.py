@@ -66,7 +66,7 @@ def _probe(
     node's sum.
     """
     (slope, product), k = _linearize(objective, scores), len(scores)
-    repeats = _COUPLED_PROBES if objective.coupled and not objective.is_large else 1
+    repeats = _COUPLED_PROBES if objective.coupled and objective.sample is None else 1
 
     def probe(index: Array, total: Array) -> Array:
         vector = jnp.broadcast_to(jnp.arange(k)[:, None] % n_sets == index % n_sets, scores.shape)

@@ -20,7 +20,7 @@ from jaxboost.objective.derivatives import differentiate
 from jaxboost.objective.implicit import as_root, smooth_slopes
 from jaxboost.objective.line_search import Stop, find_crossing, slopes_along
 from jaxboost.objective.objective import Objective, finite_or_zero, noise
-from jaxboost.objective.safeguards import Safeguards, measure
+from jaxboost.objective.survey import Point, is_rough, measure_reach
 from jaxboost.runtime.arrays import as_real, is_traced, ratio
 from jaxboost.runtime.cached_jit import cached_jit
 from jaxboost.runtime.threads import in_threads
@@ -37,6 +37,9 @@ _SMALLEST_STEP = 1e-20
 # Of several outputs, each stops once this share of its slope is left. One that saturates while the
 # others are still wrong can then come back.
 _SLOPE_LEFT = 1e-4
+# A bounded loss has its best constant at infinity, where no row has a gradient left to learn from.
+# So a move is not made if it leaves less than this share of the signal. A convex loss loses none.
+_SIGNAL_KEPT = 0.05
 # Losses that couple rows are often shift-invariant, and then their total slope is rounding.
 _COUPLED_FLATNESS = 1e-3
 
@@ -131,15 +134,28 @@ def _total_slopes(constant: Float[Array, " k"], arguments: tuple[Objective, Arra
     objective, margin = arguments
     scores = margin + constant[:, None]
     fixed, at = lax.stop_gradient((objective, scores))
-    guards = measure(fixed, at, Safeguards.unmeasured(len(at), at.dtype))
-    width = jnp.maximum(guards.reach, 1e-3 * jnp.abs(constant))
+    reach, rough = _measure(fixed, at)
+    width = lax.stop_gradient(jnp.maximum(reach, 1e-3 * jnp.abs(constant)))
+    sides = jnp.array([-1, 1], at.dtype)
 
     def total(k: Array) -> Array:
         unit = (jnp.arange(len(at)) == k).astype(at.dtype)[:, None]
-        slopes = smooth_slopes(objective, scores, unit, width[k, None], guards.kinked[k])
-        return finite_or_zero(slopes).sum()
+        slopes = smooth_slopes(objective, scores, unit, width[k, None], rough[k])
+        # An output that was held back from its best value does not follow that value.
+        around = lax.map(
+            lambda side: fixed.evaluate(at + side * width[k] * unit)[1][k].sum(), sides
+        )
+        return finite_or_zero(slopes).sum() * ~(around[0] * around[1] > 0)
 
     return lax.map(total, jnp.arange(len(at)))
+
+
+def _measure(objective: Objective, scores: Array) -> tuple[Float[Array, " k"], Bool[Array, " k"]]:
+    """The reach, and whether the loss is rough."""
+    objective, scores = objective.sampled(scores)
+    point = Point(objective, scores, *differentiate(objective, scores))
+    reach = measure_reach(point, jnp.ones(len(scores), scores.dtype))
+    return reach, is_rough(point, reach)
 
 
 def _solve(product: Any, change: Float[Array, " k"], arguments: tuple[Objective, Array]) -> Array:
@@ -215,13 +231,24 @@ def _choose_blocks(
 def _best_guess(objective: Objective, margin: Array, guesses: Array) -> Float[Array, " k"]:
     if objective.coupled:  # these are costly, and mostly the same at every constant
         objective, margin = objective.sampled(margin)
-    values = lax.map(lambda guess: objective.mean(margin + guess), guesses)
+
+    def look(guess: Array) -> tuple[Array, Array, Array]:
+        terms, g = objective.evaluate(margin + guess)
+        return terms.sum(), _signal(finite_or_zero(g)).sum(), jnp.abs(finite_or_zero(g)).sum()
+
+    values, signal, size = lax.map(look, guesses)
     usable = jnp.isfinite(values)
     if len(margin) == 1:  # a typical target says nothing about several outputs of different kinds
+        usable &= size >= _SIGNAL_KEPT * signal[usable.argmax()]
         # Rounding must not choose for a shift-invariant loss, or the order of the rows would.
         least = jnp.min(values, where=usable, initial=jnp.inf)
         usable &= values <= least + 1e-4 * jnp.abs(least)
     return jnp.full(len(margin), guesses[usable.argmax()])
+
+
+def _signal(g: Float[Array, "k n"]) -> Float[Array, " k"]:
+    """The part of the gradient that no constant can remove, as its rows pull against each other."""
+    return jnp.abs(g).sum(axis=1) - jnp.abs(g.sum(axis=1))
 
 
 def _twins(g: Float[Array, "k n"]) -> Bool[Array, "k k"]:
@@ -240,8 +267,7 @@ def _twinned(objective: Objective, margin: Array, constant: Array) -> Bool[Array
 @cached_jit()
 def _part(objective: Objective, margin: Array, constant: Array, twinned: Array, seed: Any) -> Array:
     scores = margin + constant[:, None]
-    unknown = Safeguards.unmeasured(len(scores), scores.dtype)
-    reach = measure(objective, scores, unknown).reach
+    reach = _measure(objective, scores)[0]
     return constant + twinned * reach * noise(None, seed, scores[:, :1])[:, 0]
 
 
@@ -279,6 +305,10 @@ def _descend(
             jnp.ones(1, step.dtype),
             Stop(jnp.maximum((flat * jnp.abs(step)).sum(), -left / 2), precision, 60, resolution),
         ).distance
+        after, new_g = objective.evaluate(margin + (constant + step)[:, None])
+        climbed = after.sum() - terms.sum() > jnp.abs(terms).sum()  # by far more than rounding
+        kept = jnp.abs(finite_or_zero(new_g)).sum(axis=1) >= _SIGNAL_KEPT * _signal(g)
+        step *= kept & ~climbed
         if several:  # a gain that the loss cannot show is not worth another sweep
             step *= first | (-(total * step).sum() > precision / 100 * jnp.abs(terms).sum())
         significant = jnp.abs(step) > 4 * smallest

@@ -16,7 +16,7 @@ class Stop(NamedTuple):
     """A line is done at a slope within `slope` of zero, or a bracket under `atol + rtol * end`."""
 
     slope: Float[Array, " #lines"] | float
-    rtol: float
+    rtol: Float[Array, ""] | float
     max_trials: int
     atol: Float[Array, " #lines"] | float = 0.0
 
@@ -24,12 +24,11 @@ class Stop(NamedTuple):
 class Shortcuts(NamedTuple):
     """Ways to end sooner, for searches whose every trial is a pass over many rows."""
 
-    # From the slopes at the guess, the distances to take at once; or NaN to search on.
-    accept_guess: Callable[[Float[Array, " lines"]], Float[Array, " lines"]] | None = None
+    # From the slopes at the guess, the lines that end there.
+    accept_guess: Callable[[Float[Array, " lines"]], Bool[Array, " lines"]] | None = None
     # End once the open lines have under this share of the initial slopes. They get an estimate.
+    # But first follow any line whose slope has hardly changed, as its crossing may be far away.
     open_share: Float[Array, ""] | float = 0.0
-    # But first follow to this distance any line whose slope has hardly changed.
-    follow_to: Float[Array, " #lines"] | float = 0.0
 
 
 class Crossing(NamedTuple):
@@ -60,7 +59,7 @@ def find_crossing(
     Ever longer strides from the guess find a bracket. Geometric bisection narrows it to a factor of
     four, and then regula falsi takes over, with every third trial a bisection.
     """
-    accept_guess, open_share, follow_to = shortcuts
+    accept_guess, open_share = shortcuts
 
     def advance(b: _Bracket) -> _Bracket:
         t, s = b.trial, slope(b.trial)
@@ -68,13 +67,12 @@ def find_crossing(
         low, low_slope = jnp.where(short, t, b.low), jnp.where(short, s, b.low_slope)
         high, high_slope = jnp.where(short, b.high, t), jnp.where(short, b.high_slope, s)
 
-        answer = jnp.where(jnp.abs(s) <= stop.slope, t, jnp.nan)
+        accepted, narrow = jnp.abs(s) <= stop.slope, high <= 4 * low
         if accept_guess is not None:
-            answer = jnp.where(first & ~jnp.isnan(accept_guess(s)), accept_guess(s), answer)
-        accepted, narrow = ~jnp.isnan(answer), high <= 4 * low
+            accepted |= first & accept_guess(s)
         secant = low + (high - low) * ratio(-low_slope, high_slope - low_slope)
         estimate = jnp.where((narrow | (open_share > 0)) & jnp.isfinite(secant), secant, low)
-        best = jnp.where(b.done, b.found.distance, jnp.where(accepted, answer, estimate))
+        best = jnp.where(b.done, b.found.distance, jnp.where(accepted, t, estimate))
         closed = (high < jnp.inf) & (high - low <= stop.rtol * high + stop.atol)
         done = b.done | accepted | closed | (low > FARTHEST)
 
@@ -98,7 +96,7 @@ def find_crossing(
     def unfinished(b: _Bracket) -> Array:
         negligible = jnp.where(b.done, 0, weight).sum() < open_share * weight.sum()
         far_off = ~b.done & (b.high == jnp.inf) & (b.low_slope < 0.6 * initial_slope)
-        negligible &= ~(far_off & (b.low < follow_to)).any()
+        negligible &= ~far_off.any()
         return ~b.done.all() & ~negligible & (b.count < stop.max_trials)
 
     unbracketed = zero, initial_slope, zero + jnp.inf, zero

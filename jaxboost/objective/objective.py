@@ -57,11 +57,6 @@ class Objective:
     sample: Int[AnyArray, " m"] | None = None
     sample_inputs: dict[str, Shaped[AnyArray, "groups ..."]] = field(default_factory=dict)
 
-    @property
-    def is_large(self) -> bool:
-        """Whether passes over the rows are so costly that `step="auto"` makes fewer of them."""
-        return self.sample is not None
-
     def sampled(self, *arrays: Float[Array, "k n"], stride: int = 1) -> tuple[Any, ...]:
         """The objective and the arrays on the sample. Scales need no more, and then cost little."""
         if self.sample is None:

@@ -75,9 +75,8 @@ class Traced:
                 reached.update(map(id, equation.outvars))
         return any(id(variable) in reached for variable in jaxpr.outvars)
 
-    def uses_indices(self) -> bool:
-        names = {equation.primitive.name for equation in equations(self.program.jaxpr)}
-        return bool(names & {"gather", "dynamic_slice"})
+    def uses(self, *primitives: str) -> bool:
+        return any(step.primitive.name in primitives for step in equations(self.program.jaxpr))
 
     def check_indices(self, *args: Any) -> tuple[Any, Any]:
         """An error, whose `get()` is None unless an index was out of range; and the result."""

@@ -11,7 +11,7 @@ from jaxboost.runtime.arrays import clip, ratio, select, shared
 # A gain below this share of the parent's score cannot be told from rounding.
 ROUNDING = 1e-6
 # A category with less than this many average rows' curvature goes where missing values go.
-RARE_CATEGORY = 5.0
+RARE_CATEGORY = 1.5
 # Categories are ordered as if each had this many more rows at the node's mean.
 CATEGORY_PRIOR = 20.0
 JITTER_SIZE = 1024

@@ -25,7 +25,7 @@ from jaxboost.model.frozen_link import freeze
 from jaxboost.model.model import Model
 from jaxboost.model.spec import Spec
 from jaxboost.objective.bind import bind
-from jaxboost.objective.checks import check_newton
+from jaxboost.objective.checks import check_newton, total_loss
 from jaxboost.objective.derivatives import differentiate
 from jaxboost.runtime.arrays import as_real, pad_rows, read_only, real_dtype, require
 from jaxboost.runtime.forks import refuse_after_fork
@@ -128,15 +128,16 @@ def grow(
         options |= objective.settings
     if objective.kinked:
         loss, options = _in_units_of_labels(loss, rows, options)
+        options = {"path_smooth": 0, "random_strength": 0} | options  # XGBoost has neither
     training = _resumed(_start(model, loss, rows, evals, options), model, rates)
     columns, n_rounds = name_columns(params, objective, metrics).items(), model.n_rounds
     forests = [model.forest]
     for _, chunk in run_in_chunks(training, rows):
         forests.append(chunk.trees)
-        for values in chunk.values.tolist():
+        for values, record in zip(chunk.values.tolist(), np.asarray(chunk.record), strict=True):
             n_rounds, sets = n_rounds + 1, zip(evals, values, strict=True)
             scores = {name: {key: own[j] for key, j in columns} for name, own in sets}
-            yield partial(_extended, model, forests, n_rounds), scores
+            yield partial(_extended, model, forests, n_rounds, record), scores
 
 
 def grow_once(
@@ -199,12 +200,20 @@ def _resumed(training: Training, model: Model, rates: Float[np.ndarray, " rounds
     """Count rounds on from the model's, as the core keys its draws by that count."""
     check_same_layout("The model", model, training.setup.params)
     first = training.setup.placement.put(np.array(model.n_rounds, np.int32))
-    problem, state = replace(training.problem, first_round=first), training.state
     rates = read_rates(rates[:, None], 0, len(rates), len(model.intercept))
-    return replace(training, problem=problem, state=state._replace(round=first), rates=rates)
+    state = training.state._replace(round=first)
+    if (
+        training.setup.params.step == "auto"
+        and (stored := model.settings.get("record")) is not None
+    ):
+        loss = total_loss(training.problem.objective, state.scores)
+        record = state.record.resume(stored, loss)
+        state = state._replace(record=training.setup.placement.put(record))
+    return replace(training, state=state, rates=rates)
 
 
-def _extended(model: Model, forests: list[Forest], n_rounds: int) -> Model:
+def _extended(model: Model, forests: list[Forest], n_rounds: int, record: np.ndarray) -> Model:
+    model = replace(model, settings={"record": record})
     return with_forest(model, compact(concatenate(forests), n_rounds * model.spec.trees_per_round))
 
 

@@ -121,7 +121,8 @@ def test_weights_margins_and_missing_reach_fit():
 
 
 def test_weights_repeat_rows_once_penalties_are_numbers():
-    estimator = jb.Regressor(reg_lambda=1, min_child_weight=1, **SMALL)
+    penalties = {"reg_lambda": 1, "min_child_weight": 1, "path_smooth": 0, "random_strength": 0}
+    estimator = jb.Regressor(**penalties, **SMALL)
     x, y, weight = X[:80], Y[:80], WEIGHT[:80]
     repeated = clone(estimator).fit(x.repeat(weight, 0), y.repeat(weight))
     np.testing.assert_allclose(

@@ -138,19 +138,16 @@ def test_a_search_that_runs_out_of_trials_stays_short_of_the_crossing(most):
 
 
 def test_only_the_guess_can_be_accepted_at_once():
-    def accept(slopes):
-        return jnp.where(jnp.abs(slopes) < 0.5, 42.0, jnp.nan)
-
-    found, _ = search(lambda t: t - 3, [2.9, 100], accept_guess=accept)
-    assert_allclose(found.distance, [42, 3], rtol=2e-5)
+    found, _ = search(lambda t: t - 3, [2.9, 100], accept_guess=lambda slopes: abs(slopes) < 50)
+    assert_allclose(found.distance, [2.9, 3], rtol=2e-5)
 
 
-def test_light_lines_are_left_open_unless_they_are_to_be_followed():
+def test_light_lines_are_left_open_once_they_have_a_bracket():
     def slope(t):
         return jnp.array([100 * (t[0] - 1), jump_at(1e4)(t[1])])
 
-    assert search(slope, [1, 1], open_share=0.05)[0].distance.tolist() == [1, 1]
+    found, trials = search(slope, [1, 1], open_share=0.05)
+    assert trials[-2, 1] < found.distance[1] < trials[-1, 1]
+    assert trials[-2, 1] < 1e4 <= trials[-1, 1]
     heavy_enough, _ = search(slope, [1, 1], open_share=0.005)
     assert_allclose(heavy_enough.distance, [1, 1e4], rtol=2e-5)
-    followed, trials = search(slope, [1, 1], open_share=0.05, follow_to=100.0)
-    assert trials[-2, 1] < 100 <= followed.distance[1] < 1e4

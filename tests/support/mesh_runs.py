@@ -194,7 +194,7 @@ def pooled_bins(where):
     multihost._BATCH_CELLS = 1 << 19
     for whole, part in (X, X[rows]), (X, where.to_devices(X[rows])), (few, few[rows]):
         data = MultiHostData(jb.Data(part), schema, where.options["mesh"])
-        found = multihost.find_multihost_layout(data, 16, 1)
+        found = multihost.find_multihost_layout(data, 16, 1, None)
         for ours, theirs in zip(
             found, find_layout(whole, schema.n_categories, 16, 0.0, 1), strict=True
         ):

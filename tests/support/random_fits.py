@@ -132,7 +132,7 @@ def _features(rng, recipe):
     elif recipe.form == "table":
         X = pd.DataFrame(X).add_prefix("x")
         for j in range(len(recipe.numeric), len(sizes)):
-            names = rng.permutation(sizes[j]).astype(str)[codes[:, j]]
+            names = np.char.add("c", rng.permutation(sizes[j]).astype(str))[codes[:, j]]
             X[f"c{j}"] = pd.Series(names).mask((rng.random(n) < 0.1) & (np.arange(n) > 0))
     else:
         X = X.astype(recipe.form)

@@ -32,3 +32,14 @@ def test_four_rounds_and_four_more_are_eight(objective, callback, tmp_path):
             booster.predict(rows, pred_leaf=True), whole.predict(rows, pred_leaf=True)
         )
         assert_allclose(booster.predict(rows), whole.predict(rows), atol=1e-4)
+
+
+@pytest.mark.parametrize("objective", ["reg:absoluteerror", lambda pred, y: (pred - y) ** 2])
+def test_a_safeguarded_objective_goes_on_as_if_unbroken(objective):
+    rows, params = xgb.DMatrix(X, Y), SAMPLED | {"objective": objective}
+    whole, half = (xgb.train(params, rows, n) for n in (8, 4))
+    resumed = xgb.train(params, rows, 4, xgb_model=half)
+    for i in range(4, 8):
+        half.update(rows, i)
+    for booster in (resumed, half):
+        assert_allclose(booster.predict(rows), whole.predict(rows), atol=1e-4)
