@@ -111,6 +111,8 @@ def our_error(case, kernels):
         max_depth=DEPTH,
         reg_lambda=PENALTY,
         min_child_weight=0.0,
+        path_smooth=0.0,
+        random_strength=0.0,
         kernels=kernels,
         verbose=0,
     )
