@@ -149,7 +149,12 @@ def centre_targets(
     def values_at(rows: Data, scores: np.ndarray) -> Array:
         rows = rows.replace(extras=_untraced(rows.extras))
         scorer, own = _untraced((make_scorer(loss, metrics, rows, k, params), params))
-        return scorer.values(pad_rows(as_real(scores), rows.padded_rows).T, own)
+        at = pad_rows(as_real(scores), rows.padded_rows).T
+        if (values := scorer.values(at, own))[0] != 0:
+            return values
+        # A loss that `stop_gradient` keeps at zero shows only in its gradient what a shift does.
+        g = jax.grad(lambda at: scorer.values(at, own)[0])(at)
+        return values.at[0].set(jnp.maximum(g, 0).sum())
 
     needed = np.array([True] + [required] * len(metrics))
     with jax.ensure_compile_time_eval():

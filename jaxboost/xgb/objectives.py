@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,7 +17,8 @@ from jaxboost import losses
 from jaxboost.losses import Loss, checks
 from jaxboost.losses.numerics import log_running_sum
 from jaxboost.metrics.ordering import discount, gain, run_last, run_starts
-from jaxboost.runtime.arrays import Column, Scalar
+from jaxboost.runtime.arrays import Column, Scalar, as_real
+from jaxboost.xgb import smoothed
 
 _LINK_INVERSES: dict[Any, Any] = {None: np.asarray, jax.nn.sigmoid: special.logit, jnp.exp: np.log}
 DEFAULT_TOP = 32  # the rows of a group that ranking looks at, even in a metric with no @k
@@ -97,7 +99,6 @@ class XGBObjective:
     start: Callable[..., Any] | str
     section: str | None = None  # what XGBoost's files call `settings`
     settings: dict[str, Any] = field(default_factory=dict)  # the parameters that it uses
-    kinked: bool = False  # it has no curvature, so its leaves are found by a search
 
     def to_raw(self, base_score: Any) -> np.ndarray:
         """A `base_score` is on the prediction's scale, except for softmax and JAX functions."""
@@ -187,22 +188,40 @@ def _pseudo_huber(name: str, params: dict[str, Any]) -> XGBObjective:
     return XGBObjective(name, loss, "mphe", "newton", "pseudo_huber_param", settings)
 
 
+def _of_residuals(derivatives: Callable[..., smoothed.Pair], like: Loss) -> Loss:
+    def fn(pred: Array, y: Array, weight: Column) -> Scalar:
+        pred, y = (a.reshape(len(a), -1) for a in (pred, y))
+        score = lax.stop_gradient(pred)
+        return parabola(pred - score, y, *derivatives(score - y, weight[:, None]))
+
+    return Loss(fn, like.n_outputs, scope="all", check=like.check)
+
+
 def _absolute(name: str, params: dict[str, Any]) -> XGBObjective:
-    return XGBObjective(name, losses.absolute, "mae", "search", kinked=True)
+    def start(y: np.ndarray, weight: Any) -> np.ndarray:
+        y, weight = y.reshape(len(y), -1), np.ones(len(y)) if weight is None else weight
+        mean = np.average(y.astype(float), axis=0, weights=weight)
+        g, h = np.sum(smoothed.absolute(mean - y, weight[:, None]), axis=1, dtype=float)
+        return mean - g / h
+
+    return XGBObjective(name, _of_residuals(smoothed.absolute, losses.absolute), "mae", start)
 
 
 def _quantile(name: str, params: dict[str, Any]) -> XGBObjective:
     if "quantile_alpha" not in params:
         raise ValueError(f"{name} needs quantile_alpha, such as 0.9 or [0.1, 0.9].")
     levels = np.ravel(params["quantile_alpha"]).tolist()
-    each = [losses.quantile(level) for level in levels]
+    for level in levels:
+        checks.between("quantile_alpha", level, 0, 1)
 
-    def fn(pred: Any, y: Any) -> Any:
-        return sum(loss(own, y) for loss, own in zip(each, jnp.ravel(pred), strict=True))
+    def start(y: np.ndarray, weight: Any) -> np.ndarray:
+        method = "weibull" if weight is None else "inverted_cdf"
+        return np.quantile(y.ravel(), levels, method=method, weights=weight)
 
-    loss = Loss(fn, len(levels) if len(levels) > 1 else None, check=checks.finite_column)
+    like = Loss(parabola, len(levels) if len(levels) > 1 else None, check=checks.finite_column)
+    loss = _of_residuals(partial(smoothed.quantile, as_real(levels)), like)
     section, settings = "quantile_loss_param", {"quantile_alpha": levels}
-    return XGBObjective(name, loss, "quantile", "search", section, settings, kinked=True)
+    return XGBObjective(name, loss, "quantile", start, section, settings)
 
 
 def _softmax(name: str, params: dict[str, Any]) -> XGBObjective:

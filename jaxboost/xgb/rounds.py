@@ -119,16 +119,12 @@ def grow(
 ) -> Iterator[tuple[Callable[[], Model], Scores]]:
     """After each round, a way to get the model, and the scores. Margins hold the model so far."""
     loss, metrics = objective.loss, read_metrics(params, objective)
-    exact = objective.name is not None and not objective.kinked
     options = for_fit(params, rows.X.shape[1], absolute=objective.name is not None)
-    options |= {"step": "newton" if exact else "auto", "eval_metric": metrics}
+    options |= {"step": "newton" if objective.name else "auto", "eval_metric": metrics}
     if objective.name:
         options["hessian"] = "diagonal"
     if objective.name == "count:poisson":
         options |= objective.settings
-    if objective.kinked:
-        loss, options = _in_units_of_labels(loss, rows, options)
-        options = {"path_smooth": 0, "random_strength": 0} | options  # XGBoost has neither
     training = _resumed(_start(model, loss, rows, evals, options), model, rates)
     columns, n_rounds = name_columns(params, objective, metrics).items(), model.n_rounds
     forests = [model.forest]
@@ -169,22 +165,6 @@ def grow_once(
     check_newton(problem.objective, training.state.scores)
     ((_, chunk),) = run_in_chunks(replace(training, problem=problem), rows)
     return with_forest(model, concatenate([model.forest, chunk.trees]))
-
-
-def _in_units_of_labels(
-    loss: Loss, rows: Rows, options: dict[str, Any]
-) -> tuple[Loss, dict[str, Any]]:
-    """Each row gets a curvature of 1, as in XGBoost, so that the penalties count rows.
-
-    Slopes of the labels' size then make the Newton step a fair start for the search.
-    """
-    y = np.asarray(rows.y)
-    unit = np.abs(y - np.median(y, axis=0)).mean() or 1.0
-    factor, fn = as_real([unit]), loss.fn  # an array, so that a new unit does not recompile
-    scaled = replace(loss, fn=lambda pred, y: factor * fn(pred, y))
-    scaled = replace(scaled, curvature=lambda pred, y: jnp.sum(pred**2) / 2)
-    powers = {"gamma": 2, "reg_alpha": 1}
-    return scaled, options | {key: options.get(key, 0) * unit**p for key, p in powers.items()}
 
 
 def _start(model: Model, loss: Loss, rows: Rows, evals: Any, options: dict[str, Any]) -> Training:

@@ -28,6 +28,16 @@ def squared(pred, y):
     return (pred - y) ** 2
 
 
+def test_a_loss_that_only_has_derivatives_is_centred_by_them():
+    def always_zero(pred, y):
+        step = pred - jax.lax.stop_gradient(pred)
+        return jnp.sum(step * (jax.lax.stop_gradient(pred) - y + step / 2))
+
+    y = 1e9 + DURATION
+    model = fit(jb.Loss(always_zero, scope="all"), y, step="newton", base_score=1e9)
+    assert_allclose(model.predict(X), y, rtol=0, atol=100)
+
+
 @pytest.mark.parametrize(
     "ids",
     [

@@ -15,6 +15,9 @@ EXACT = [
     ("reg:squarederror", "columns", {}),
     ("reg:logistic", "binary", {}),
     ("reg:pseudohubererror", "real", {"huber_slope": 2.0}),
+    ("reg:absoluteerror", "real", {}),
+    ("reg:absoluteerror", "columns", {}),
+    ("reg:quantileerror", "real", {"quantile_alpha": 0.9}),
     ("reg:gamma", "amount", {}),
     ("reg:tweedie", "count", {"tweedie_variance_power": 1.3}),
     ("binary:logistic", "binary", {}),
@@ -56,23 +59,21 @@ def test_predictions_histories_and_files_match(objective, target, params):
     assert_models_move_both_ways(ours, theirs)
 
 
-@pytest.mark.parametrize("unit", [1.0, 1e5])
+@pytest.mark.parametrize(("unit", "offset"), [(1, 0), (1e5, 0), (1, 1e4)])
 @pytest.mark.parametrize("levels", [None, [0.9], [0.2, 0.8]], ids=str)
-def test_kinked_objectives_match_on_held_out_loss(levels, unit):
+def test_kinked_objectives_match_in_any_units(levels, unit, offset):
     params = {"objective": "reg:absoluteerror"}
     if levels:
         params = {"objective": "reg:quantileerror", "quantile_alpha": levels}
-    boosters, losses = [], []
+    losses = []
     for library in LIBRARIES:
         dtrain, dnew = matrices(library, "real")
-        dtrain.set_label(unit * dtrain.get_label())
-        boosters.append(library.train(SMALL | params | {"min_child_weight": 5}, dtrain, 30))
-        columns = boosters[-1].predict(dnew).reshape(len(X_NEW), -1).T / unit
+        dtrain.set_label(unit * dtrain.get_label() + offset)
+        booster = library.train(SMALL | params | {"min_child_weight": 5}, dtrain, 30)
+        columns = (booster.predict(dnew).reshape(len(X_NEW), -1).T - offset) / unit
         pairs = zip(columns, levels or [0.5], strict=True)
         losses.append(sum(mean_pinball_loss(NEW_TARGETS["real"], p, alpha=a) for p, a in pairs))
-    assert losses[0] < 1.05 * losses[1]
-    if unit == 1 and len(levels or [0]) == 1:
-        assert_models_move_both_ways(*boosters)
+    assert losses[0] == pytest.approx(losses[1], rel=0.03)
 
 
 @pytest.mark.parametrize(
