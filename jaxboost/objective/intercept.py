@@ -16,12 +16,13 @@ from jaxboost.losses import Likelihood, Loss
 from jaxboost.objective import checks
 from jaxboost.objective.centring import Shift
 from jaxboost.objective.checks import evaluate_rows, moved_by
-from jaxboost.objective.derivatives import differentiate
+from jaxboost.objective.derivatives import FEW_OUTPUTS, differentiate
 from jaxboost.objective.implicit import as_root, smooth_slopes
 from jaxboost.objective.line_search import Stop, find_crossing, slopes_along
 from jaxboost.objective.objective import Objective, finite_or_zero, noise
 from jaxboost.objective.survey import Point, is_rough, measure_reach
-from jaxboost.runtime.arrays import as_real, is_traced, ratio
+from jaxboost.objective.wells import deeper_well
+from jaxboost.runtime.arrays import as_real, is_traced, numpy_for, ratio
 from jaxboost.runtime.cached_jit import cached_jit
 from jaxboost.runtime.threads import in_threads
 
@@ -40,6 +41,7 @@ _SLOPE_LEFT = 1e-4
 # A bounded loss has its best constant at infinity, where no row has a gradient left to learn from.
 # So a move is not made if it leaves less than this share of the signal. A convex loss loses none.
 _SIGNAL_KEPT = 0.05
+_HILL = 0.25  # a rise, as a share of the loss's size, that no rounding explains
 # Losses that couple rows are often shift-invariant, and then their total slope is rounding.
 _COUPLED_FLATNESS = 1e-3
 
@@ -175,7 +177,7 @@ def _search(objective: Objective, margin: Array, guesses: Array, seed: Any, mixe
     if len(margin) == 1 and objective.coupled and _is_flat(objective, moved_by(margin, start)):
         return start  # which spares compiling the search
     blocks = _choose_blocks(objective, margin, start, mixed)
-    constant = _descend(objective, margin, start, blocks)
+    constant = _descend_wells(objective, margin, start, blocks)
     if len(margin) == 1:
         return constant
     # Outputs with one gradient, such as a mixture's components, would otherwise never part.
@@ -191,6 +193,28 @@ def _search(objective: Objective, margin: Array, guesses: Array, seed: Any, mixe
     if is_traced(twinned):
         return lax.cond(twinned.any(), best_parting, lambda: constant)
     return best_parting()
+
+
+def _descend_wells(objective: Objective, margin: Array, start: Array, blocks: Any) -> Array:
+    """Descend, and again from any deeper well."""
+    if objective.coupled or len(start) > FEW_OUTPUTS:
+        return _descend(objective, margin, start, blocks)
+
+    def attempt(loop: tuple) -> tuple:
+        start, _, count = loop
+        bottom = _descend(objective, margin, start, blocks)
+        best = deeper_well(objective, margin, bottom)
+        if is_traced(best) or not np.array_equal(best, bottom):
+            best = _lowest(objective, margin, jnp.stack([bottom, best]))
+        new, bottom, start = map(numpy_for(best).asarray, (best, bottom, start))
+        return best, (new != bottom).any() & (new != start).any() & (count < len(start)), count + 1
+
+    loop = start, True, 0
+    if is_traced((objective, margin, start)):
+        return lax.while_loop(lambda loop: loop[1], attempt, loop)[0]
+    while loop[1]:
+        loop = attempt(loop)
+    return loop[0]
 
 
 def _is_flat(objective: Objective, scores: Array) -> bool:
@@ -287,7 +311,9 @@ def _descend(
 
         def slopes(move: Array, direction: Array) -> Float[Array, " k"]:
             at = objective.evaluate(margin + (constant + move)[:, None])
-            return slopes_along(*at, direction[:, None]).sum(axis=1)
+            found = slopes_along(*at, direction[:, None]).sum(axis=1)
+            climbed = at[0].sum() - terms.sum() > _HILL * jnp.abs(terms).sum()
+            return jnp.where(climbed & (found.sum() <= 0), jnp.inf, found)
 
         moved = (_twins(g) & block).any(axis=1) if several else block
         direction = -jnp.sign(total) * (moved & (jnp.abs(total) > flat))
@@ -305,10 +331,8 @@ def _descend(
             jnp.ones(1, step.dtype),
             Stop(jnp.maximum((flat * jnp.abs(step)).sum(), -left / 2), precision, 60, resolution),
         ).distance
-        after, new_g = objective.evaluate(margin + (constant + step)[:, None])
-        climbed = after.sum() - terms.sum() > jnp.abs(terms).sum()  # by far more than rounding
-        kept = jnp.abs(finite_or_zero(new_g)).sum(axis=1) >= _SIGNAL_KEPT * _signal(g)
-        step *= kept & ~climbed
+        new_g = objective.evaluate(margin + (constant + step)[:, None])[1]
+        step *= jnp.abs(finite_or_zero(new_g)).sum(axis=1) >= _SIGNAL_KEPT * _signal(g)
         if several:  # a gain that the loss cannot show is not worth another sweep
             step *= first | (-(total * step).sum() > precision / 100 * jnp.abs(terms).sum())
         significant = jnp.abs(step) > 4 * smallest
