@@ -54,7 +54,7 @@ def step(problem: Problem, state: State, rate: Float[Array, " k"]) -> tuple[Stat
         return _add_coefficients(problem, state._replace(record=record), X, derivatives)
     peaks = jnp.asarray(record.peak_null_gain)
     scale = measure_rows(derivatives, problem.weights, record.survey, peaks[view])
-    search = Search(record.wants_search, record.survey)
+    search = Search(record.wants_search, record.stalled, record.survey)
 
     def add_tree(updates: Updates, index: Int[Array, ""]) -> tuple[Updates, Solved]:
         # g and h of this tree's outputs. Splits use `split_g`, which is g except near a kink.

@@ -27,7 +27,7 @@ class Shortcuts(NamedTuple):
     # From the slopes at the guess, the lines that end there.
     accept_guess: Callable[[Float[Array, " lines"]], Bool[Array, " lines"]] | None = None
     # End once the open lines have under this share of the initial slopes. They get an estimate.
-    # But first follow any line whose slope has hardly changed, as its crossing may be far away.
+    # But first follow any line that keeps much of its slope, as its crossing may be far away.
     open_share: Float[Array, ""] | float = 0.0
 
 
@@ -95,7 +95,8 @@ def find_crossing(
 
     def unfinished(b: _Bracket) -> Array:
         negligible = jnp.where(b.done, 0, weight).sum() < open_share * weight.sum()
-        far_off = ~b.done & (b.high == jnp.inf) & (b.low_slope < 0.6 * initial_slope)
+        wide = (b.high == jnp.inf) | ((b.low > guess) & (b.high > 4 * b.low))
+        far_off = ~b.done & wide & (b.low_slope < 0.25 * initial_slope)
         negligible &= ~far_off.any()
         return ~b.done.all() & ~negligible & (b.count < stop.max_trials)
 

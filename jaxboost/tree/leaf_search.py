@@ -21,13 +21,14 @@ _POOR = 0.5  # a Newton step is poor if it leaves this share of the slope, or ov
 _CLIFF, _HIGHEST_CLIFF = 1e4, 1e28  # times the total loss, and what float32 can still add up
 _SLACK_AT_FULL_RATE = 0.002  # the share of the slope that a search may leave
 _LEVEL = 1e-4  # as a share of the first slope
-_MOST_TRIALS = 40
+_MOST_TRIALS, _AIMING_TRIALS = 40, 8
 
 
 class Search(NamedTuple):
     """What a line search needs from earlier rounds."""
 
     wanted: Bool[AnyArray, ""]  # even if the Hessian is the loss's own
+    stalled: Bool[AnyArray, ""]
     survey: Survey
 
 
@@ -63,6 +64,44 @@ def gather_values(
     value = lax.optimization_barrier(jnp.asarray(value))  # or XLA works it out for every row
     update = value.T.at[:, leaf].get(mode="promise_in_bounds", wrap_negative_indices=False)
     return update if len(update) == k else jnp.where(jnp.arange(k)[:, None] == output, update, 0)
+
+
+def aim(
+    kernels: Kernels,
+    leaves: Leaves,
+    step: Float[Array, "nodes k"],
+    derivatives: Derivatives,
+    search: Search,
+) -> Float[Array, "nodes k"]:
+    """A step whose outputs each go about as far as their own slopes lead.
+
+    With one length for all, an output at its kink would hold back the others. Beside a smooth
+    output, such as a scale, that slows overfitting, so there it waits for a stall.
+    """
+
+    def find(wanted: Array, leaves: Leaves, step: Array) -> Array:
+        lengths = partial(_own_lengths, kernels, leaves, step)
+        return lax.cond(wanted, lengths, lambda: jnp.ones_like(step))
+
+    rough = search.survey.rough
+    wanted = (rough.all() | (rough.any() & search.stalled)) & ~derivatives.distant.any()
+    return step * undifferentiated(find, wanted, leaves, step)
+
+
+def _own_lengths(
+    kernels: Kernels, leaves: Leaves, step: Float[Array, "nodes k"]
+) -> Float[Array, "nodes k"]:
+    direction, was_finite = leaves.by_row(step), (leaves.g != 0).any(axis=0)
+
+    def slope(lengths: Array) -> Array:
+        lengths = lengths.reshape(step.shape)
+        at = leaves.objective.evaluate(leaves.scores + leaves.by_row(step * lengths))
+        rows = jnp.clip(slopes_along(*at, direction, was_finite), -_HIGHEST_CLIFF, _HIGHEST_CLIFF)
+        return (leaves.add_up(kernels, rows)[0] + _penalty_slopes(leaves, step, lengths)).ravel()
+
+    initial = (leaves.total_g * step + _penalty_slopes(leaves, step, 0)).ravel()
+    stop = Stop(NEGLIGIBLE * jnp.abs(initial), rtol=_POOR, max_trials=_AIMING_TRIALS)
+    return find_crossing(slope, initial, jnp.ones_like(initial), stop).distance.reshape(step.shape)
 
 
 def line_search(
@@ -180,9 +219,13 @@ def _smooth_slope(kernels: Kernels, multiple: Array, arguments: tuple) -> Array:
 
 
 def _penalty_slope(leaves: Leaves, step: Float[Array, "nodes w"], multiple: Array | int) -> Array:
+    return _penalty_slopes(leaves, step, jnp.reshape(multiple, (-1, 1))).sum(axis=1)
+
+
+def _penalty_slopes(leaves: Leaves, step: Float[Array, "nodes w"], lengths: Array | int) -> Array:
     size, limit = jnp.abs(step), leaves.max_l2_slope
-    l2_slope = leaves.l2 * size * jnp.reshape(multiple, (-1, 1))
-    return ((jnp.where(l2_slope > limit, limit, l2_slope) + leaves.l1) * size).sum(1)
+    l2_slope = leaves.l2 * size * lengths
+    return (jnp.where(l2_slope > limit, limit, l2_slope) + leaves.l1) * size
 
 
 def _by_line(leaves: Leaves, slopes: Float[Array, " nodes"]) -> Float[Array, " #nodes"]:

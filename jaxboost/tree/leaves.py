@@ -16,7 +16,7 @@ from jaxboost.runtime.arrays import clip, ratio
 from jaxboost.tree.constraints import monotone_bounds
 from jaxboost.tree.forest import Forest
 from jaxboost.tree.gain import leaf_value
-from jaxboost.tree.leaf_search import Leaves, Search, line_search
+from jaxboost.tree.leaf_search import Leaves, Search, aim, line_search
 from jaxboost.tree.protocol import Kernels, SplitParams, leaf_sums
 from jaxboost.tree.regularisation import (
     RowScale,
@@ -69,7 +69,7 @@ def fit_leaves(
     if params.step == "auto" and not derivatives.objective.coupled:
         total_g = _pull_if_distant(kernels, tree, derivatives, sample, total_g)
     l1, objective = split_params.l1, derivatives.objective
-    l2, max_l2_slope = leaf_penalty(params, derivatives, scale, split_params.l2)
+    l2, max_l2_slope = leaf_penalty(params, derivatives, scale)
     rows = objective, derivatives.scores, derivatives.output, tree.leaf, sample.factor, g
     leaves = Leaves(*rows, total_g, total_h, l1, l2, max_l2_slope)
 
@@ -78,6 +78,8 @@ def fit_leaves(
         step = _full_newton_step(kernels, leaves, rate != 0)
     else:
         step = leaf_value(total_g, total_h, l1, l2, -jnp.inf, jnp.inf)
+    if len(g) > 1 and params.step == "auto" and not objective.coupled:
+        step = aim(kernels, leaves, step, derivatives, search)
     value = clip(step, bounds[:, 0], bounds[:, 1])
 
     # Rescale it on the true loss, shrink it towards its ancestors', and keep it monotone.

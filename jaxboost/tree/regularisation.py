@@ -21,8 +21,8 @@ from jaxboost.tree.protocol import SplitParams
 from jaxboost.tree.structure import sum_above, sum_below
 
 AUTO_LAMBDA, AUTO_CHILD_WEIGHT = 2.0, 0.01  # in typical rows' Hessians
-STAND_IN_L2 = 5.0  # times `AUTO_LAMBDA`, in the leaves
-AUTO_L2_SLOPE = 1.5  # in typical rows' gradients
+STAND_IN_L2 = 5.0  # multiplies `AUTO_LAMBDA` in the leaves, and divides it in the splits
+AUTO_L2_SLOPE = 0.7  # in typical rows' gradients, for a symmetric loss
 AUTO_PATH_SMOOTH = 300.0  # in rows
 AUTO_RANDOM_STRENGTH, CATEGORY_COST = 40.0, 0.5  # in the gain that a split shows by chance
 FADING_ROWS = 50_000  # path smoothing and jitter fade beyond this size, where trees rarely overfit
@@ -54,7 +54,7 @@ class RowScale(NamedTuple):
 
     weights: Weights
     survey: Survey
-    gradient: Float[Array, " k"]  # its size, if it has one
+    gradient: Float[Array, " k"]  # the geometric mean of its size, where it has one
     hessian: Float[Array, " k"]
     null_gain: Float[Array, " k"]  # mean g² over mean Hessian: the gain of a split that fits noise
     possible_gain: Float[Array, " k"]  # of a tree that fits every row
@@ -69,7 +69,7 @@ class RowScale(NamedTuple):
 def measure_rows(
     derivatives: Derivatives, weights: Weights, survey: Survey, peak_null_gain: Float[Array, " k"]
 ) -> RowScale:
-    def over(rows: Objective, g: Array, h: Array) -> RowScale:
+    def over(rows: Objective, g: Array, h: Array, own: Array) -> RowScale:
         def mean(values: Array) -> Array:
             return values.sum(axis=1, dtype=g.dtype) / (rows.weight > 0).sum(dtype=g.dtype)
 
@@ -85,10 +85,12 @@ def measure_rows(
         hessian = average * jnp.where(derivatives.stand_in, harmonic, 1) / survey.informative
         left = ratio(null_gain, jnp.maximum(null_gain, peak_null_gain))
         tame_share = ratio(null_gain, mean(g * unit * g))
-        typical = ratio(size, mean(g > 0)), hessian, null_gain
+        own = jnp.where(derivatives.distant[:, None], g, ratio(jnp.abs(own), relative))
+        logarithm = ratio(mean(jnp.log(jnp.where(own > 0, own, 1))), mean(own > 0))
+        typical = jnp.exp(logarithm), hessian, null_gain
         return RowScale(weights, survey, *typical, possible * weights.count, tame_share, left)
 
-    objective, arrays = derivatives.objective, (derivatives.split_g, derivatives.h)
+    objective, arrays = derivatives.objective, (derivatives.split_g, derivatives.h, derivatives.g)
     estimate = over(*objective.sampled(*arrays))
     if objective.sample is None:
         return estimate
@@ -112,19 +114,22 @@ def path_smooth(params: Params, scale: RowScale) -> Any:
 
 
 def leaf_penalty(
-    params: Params, derivatives: Derivatives, scale: RowScale, l2: Float[AnyArray, " w"]
+    params: Params, derivatives: Derivatives, scale: RowScale
 ) -> tuple[Float[Array, " w"], Float[Array, " w"]]:
-    """The leaves' L2 penalty, from that of the splits; and the most that its slope may be.
+    """The leaves' L2 penalty, and the most that its slope may be.
 
     A line search under a stand-in overfits a small leaf, so the penalty is heavier. But such a loss
     is no steeper from afar, so without a limit the penalty would hold back a distant group.
     """
     automatic, lopsided = derivatives.stand_in & (params.reg_lambda is None), scale.survey.lopsided
     factor = jnp.where(automatic & (params.step == "auto"), STAND_IN_L2 * lopsided, 1)
-    return factor * l2, jnp.where(automatic, AUTO_L2_SLOPE * lopsided * scale.gradient, jnp.inf)
+    limit = AUTO_L2_SLOPE * lopsided**2 * scale.gradient
+    return factor * _l2(params, scale), jnp.where(automatic, limit, jnp.inf)
 
 
-def _auto_l2(params: Params, scale: RowScale) -> Float[Array, " w"]:
+def _l2(params: Params, scale: RowScale) -> Float[Array, " w"]:
+    if params.reg_lambda is not None:
+        return jnp.zeros_like(scale.hessian) + params.reg_lambda
     # What is nearly fitted was not noise, and a tiny table must not be outweighed by its prior.
     fading = jnp.clip(scale.left / NEGLIGIBLE, NEGLIGIBLE, 1) * jnp.minimum(1, scale.n_rows / FAR)
     return AUTO_LAMBDA * scale.hessian * (fading if params.step == "auto" else 1)
@@ -149,12 +154,13 @@ def choose_split_params(
         # Where trees fit most of the gradient it is not noise, and a sharp step should stay sharp.
         noisy = jnp.minimum(1, (3 * unfitted) ** 3)
         jitter = strength * noisy * null_gain * jnp.log(uniform)
-    l2 = _auto_l2(params, scale) if params.reg_lambda is None else params.reg_lambda
+    # A stand-in gives distant rows so little curvature that the usual penalty would hide them.
+    lighter = derivatives.stand_in & (params.reg_lambda is None) & (params.step == "auto")
     min_cover = AUTO_CHILD_WEIGHT * ~derivatives.stand_in.any()
     min_rows = 0 if params.min_child_samples is None else params.min_child_samples
     return SplitParams(
         l1=params.reg_alpha,
-        l2=l2 + 0 * hessian,
+        l2=_l2(params, scale) / jnp.where(lighter, STAND_IN_L2, 1),
         mean_hessian=hessian,
         cover_weight=ratio(1 / len(hessian), hessian) if automatic else jnp.ones_like(hessian),
         min_cover=jnp.asarray(min_cover if automatic else params.min_child_weight, real),

@@ -25,7 +25,7 @@ DEFAULT_TOP = 32  # the rows of a group that ranking looks at, even in a metric 
 _NO_PAIR_LIMIT = 2**32 - 1  # how XGBoost's files say "the default"
 
 
-def parabola(step: Array, y: Any, grad: Array, hess: Array) -> Scalar:
+def parabola(step: Array, y: Any, grad: Any, hess: Any) -> Scalar:
     """A loss with these derivatives at `step` zero, for objectives that have no function."""
     return jnp.sum(step * (grad + hess * step / 2))
 

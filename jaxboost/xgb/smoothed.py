@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxboost.runtime.arrays import AnyArray, ratio
 
-Pair = tuple[Float[Array, "n k"], Float[Array, "n k"]]  # the gradient and the Hessian
+Pair = tuple[Float[AnyArray, "n k"], Float[AnyArray, "n k"]]  # the gradient and the Hessian
 
 _WIDTH, _LEAST_BEND = 0.04, 3e-4  # of a quantile's kink
 

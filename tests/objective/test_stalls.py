@@ -37,7 +37,7 @@ def test_ratings_that_are_mostly_five():
     assert share_removed(fit("absolute", X, y), y_new) > share_removed(rival, y_new) > 0.7
 
 
-@pytest.mark.xfail(strict=True, reason="Early stopping keeps one round, which costs about 1.5%.")
+@pytest.mark.xfail(strict=True, reason="Early stopping keeps one round, which costs about 0.5%.")
 def test_a_low_quantile_of_counts_that_are_mostly_zero_is_no_worse_than_the_constant():
     rng, loss = np.random.default_rng(2), jb.losses.quantile(0.1)
     y, y_new = (rng.poisson(0.3 * np.exp(rows[:, 0] / 2)) for rows in (X, X_NEW))
@@ -125,3 +125,14 @@ def test_a_loss_that_solves_a_differential_equation_trains():
     rate, new = (1 + np.tanh(rows[:500, 0]) / 2 for rows in (X, X_NEW))
     model = fit(decay, X[:500], np.exp(-rate), n_estimators=50)
     assert rms(model.predict(X_NEW[:500]) - new) < 0.03
+
+
+@pytest.mark.parametrize("with_mean", [False, True])
+def test_an_output_at_its_kink_does_not_hold_back_the_others(with_mean):
+    def loss(pred, y):
+        last = (pred[2] - y) ** 2 / 100 if with_mean else abs(pred[2] - y)
+        return jb.losses.quantile(0.1)(pred[0], y) + jb.losses.quantile(0.9)(pred[1], y) + last
+
+    y = 5 + 40.0 * (X[:200, 0] > 0.3)
+    found = fit(jb.Loss(loss, 3), X[:200], y).predict(X[:200])
+    assert np.abs(found - y[:, None]).mean(axis=0).max() < 0.2
