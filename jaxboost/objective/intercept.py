@@ -331,8 +331,10 @@ def _descend(
             jnp.ones(1, step.dtype),
             Stop(jnp.maximum((flat * jnp.abs(step)).sum(), -left / 2), precision, 60, resolution),
         ).distance
-        new_g = objective.evaluate(margin + (constant + step)[:, None])[1]
-        step *= jnp.abs(finite_or_zero(new_g)).sum(axis=1) >= _SIGNAL_KEPT * _signal(g)
+        after, new_g = objective.evaluate(margin + (constant + step)[:, None])
+        climbed = after.sum() - terms.sum() > _HILL / 2 * jnp.abs(terms).sum()  # up to its limit
+        kept = jnp.abs(finite_or_zero(new_g)).sum(axis=1) >= _SIGNAL_KEPT * _signal(g)
+        step *= kept & ~climbed
         if several:  # a gain that the loss cannot show is not worth another sweep
             step *= first | (-(total * step).sum() > precision / 100 * jnp.abs(terms).sum())
         significant = jnp.abs(step) > 4 * smallest

@@ -66,7 +66,7 @@ class Point(NamedTuple):
 
 
 def survey(point: Point, last: Survey) -> Survey:
-    reach = measure_reach(point.sampled(), last.reach)
+    reach = measure_reach(point.sampled(), last.reach, fresh=last.rounding == 0)
     return Survey(reach, *undifferentiated(_look_around, point, reach))
 
 
@@ -147,9 +147,14 @@ def is_rough(point: Point, reach: Float[Array, " k"]) -> Bool[Array, " k"]:
     return (size * (point.h * FAR * reach[:, None] < size)).sum(axis=1) > 0.75 * size.sum(axis=1)
 
 
-def measure_reach(point: Point, guess: Float[AnyArray, " k"]) -> Float[Array, " k"]:
-    """The guess stands where the slope never halves, as if rows' own losses fall for ever."""
-    halved, widening = undifferentiated(_search_reach, point, guess)
+def measure_reach(
+    point: Point, guess: Float[AnyArray, " k"], fresh: Any = False
+) -> Float[Array, " k"]:
+    """The guess stands where the slope never halves, as if rows' own losses fall for ever.
+
+    A `fresh` search starts from a length in the loss's own units, so that it rounds alike in any.
+    """
+    halved, widening = undifferentiated(_search_reach, point, guess, jnp.asarray(fresh))
 
     def excess(reach: Array, point: Point) -> Array:
         left = lax.map(partial(_slope_left, point, reach), _blocks(len(reach))).sum(axis=0)
@@ -158,13 +163,16 @@ def measure_reach(point: Point, guess: Float[AnyArray, " k"]) -> Float[Array, " 
     return jnp.where(halved > 0, as_root(excess, solve_each, halved, point) * widening, guess)
 
 
-def _search_reach(point: Point, guess: Float[Array, " k"]) -> tuple[Array, Array]:
+def _search_reach(point: Point, guess: Float[Array, " k"], fresh: Array) -> tuple[Array, Array]:
     """The distance that halves the slope, and the factor from that to the reach.
 
     Rows that sit on a kink lose their slope at once, which says nothing of the others' distances.
     So for a rough loss, what slope is left far beyond is halved too, and counts by its share.
     """
     total, tolerance = jnp.abs(point.g).sum(axis=1), float(np.finfo(guess.dtype).eps) ** 0.6
+    size = finite_or_zero(point.objective.compute(point.objective.terms, point.scores))
+    to_zero = finite_or_zero(ratio(jnp.abs(size).sum(), total))
+    guess = jnp.where(fresh & (to_zero > 0), to_zero, guess)
 
     def of_block(moved: Array) -> Array:
         def halve(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:

@@ -86,8 +86,8 @@ def measure_rows(
         left = ratio(null_gain, jnp.maximum(null_gain, peak_null_gain))
         tame_share = ratio(null_gain, mean(g * unit * g))
         own = jnp.where(derivatives.distant[:, None], g, ratio(jnp.abs(own), relative))
-        logarithm = ratio(mean(jnp.log(jnp.where(own > 0, own, 1))), mean(own > 0))
-        typical = jnp.exp(logarithm), hessian, null_gain
+        logs = jnp.log(jnp.where(own > 0, ratio(own, size[:, None]), 1))  # with no units to round
+        typical = size * jnp.exp(ratio(mean(logs), mean(own > 0))), hessian, null_gain
         return RowScale(weights, survey, *typical, possible * weights.count, tame_share, left)
 
     objective, arrays = derivatives.objective, (derivatives.split_g, derivatives.h, derivatives.g)

@@ -74,8 +74,7 @@ def test_rescaling_by_a_power_of_two_gives_the_same_trees(loss):
     usual = fit(loss, X, Y, weight=weight, n_estimators=20).predict(X_NEW)
     for size, mass in [(2.0**-20, 1), (2.0**20, 1), (1, 2.0**-20)]:
         found = fit(loss, X, size * Y, weight=mass * weight, n_estimators=20).predict(X_NEW)
-        # Gradients of ±1 tie many splits, and the searches' rounding decides between them.
-        assert rms(found / size - usual) < (1e-3 if loss is squared else 0.02)
+        assert rms(found / size - usual) < 1e-3
 
 
 @pytest.mark.slow
