@@ -142,12 +142,14 @@ def test_only_the_guess_can_be_accepted_at_once():
     assert_allclose(found.distance, [2.9, 3], rtol=2e-5)
 
 
-def test_light_lines_are_left_open_once_they_have_a_bracket():
+def test_light_lines_are_left_open_once_their_bracket_is_narrow():
     def slope(t):
         return jnp.array([100 * (t[0] - 1), jump_at(1e4)(t[1])])
 
     found, trials = search(slope, [1, 1], open_share=0.05)
-    assert trials[-2, 1] < found.distance[1] < trials[-1, 1]
-    assert trials[-2, 1] < 1e4 <= trials[-1, 1]
+    tried = trials[:, 1]
+    low, high = tried[tried < 1e4].max(), tried[tried >= 1e4].min()
+    assert low < found.distance[1] < high
+    assert 2 * low < high <= 4 * low
     heavy_enough, _ = search(slope, [1, 1], open_share=0.005)
     assert_allclose(heavy_enough.distance, [1, 1e4], rtol=2e-5)
