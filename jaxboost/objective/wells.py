@@ -46,7 +46,8 @@ def deeper_well(
 
     terms, g = objective.evaluate(margin + constant[:, None])
     values = lax.map(jax.vmap(total), lines)
-    rounding = _DEEPER * jnp.abs(terms).sum()
+    # A loss near zero may be all that is left of large terms, as in a confident softmax.
+    rounding = _DEEPER * jnp.maximum(jnp.abs(terms).sum(), _typical_size(values))
     tangent = ((lines - constant) * finite_or_zero(g).sum(axis=1)).sum(axis=2)
     deeper = jnp.isfinite(values) & (values < terms.sum() + jnp.minimum(tangent, 0) - rounding)
     lowest = jnp.where(deeper, values, jnp.inf)
@@ -56,3 +57,7 @@ def deeper_well(
     walled = (higher & (side < 0)).any(axis=1) & (higher & (side > 0)).any(axis=1)
     line = jnp.where(walled, depth[:, 0], jnp.inf).argmin()
     return jnp.where(walled[line], lines[line, best[line]], constant)
+
+
+def _typical_size(values: Float[Array, "lines places"]) -> Float[Array, ""]:
+    return jnp.median(finite_or_zero(jnp.abs(values)), axis=1).max()
