@@ -188,13 +188,13 @@ def _pseudo_huber(name: str, params: dict[str, Any]) -> XGBObjective:
     return XGBObjective(name, loss, "mphe", "newton", "pseudo_huber_param", settings)
 
 
-def _of_residuals(derivatives: Callable[..., smoothed.Pair], like: Loss) -> Loss:
+def _of_residuals(derivatives: Callable[..., smoothed.Pair], n_outputs: Any, check: Any) -> Loss:
     def fn(pred: Array, y: Array, weight: Column) -> Scalar:
         pred, y = (a.reshape(len(a), -1) for a in (pred, y))
         score = lax.stop_gradient(pred)
         return parabola(pred - score, y, *derivatives(score - y, weight[:, None]))
 
-    return Loss(fn, like.n_outputs, scope="all", check=like.check)
+    return Loss(fn, n_outputs, scope="all", check=check)
 
 
 def _absolute(name: str, params: dict[str, Any]) -> XGBObjective:
@@ -204,7 +204,8 @@ def _absolute(name: str, params: dict[str, Any]) -> XGBObjective:
         g, h = np.sum(smoothed.absolute(mean - y, weight[:, None]), axis=1, dtype=float)
         return mean - g / h
 
-    return XGBObjective(name, _of_residuals(smoothed.absolute, losses.absolute), "mae", start)
+    loss = _of_residuals(smoothed.absolute, checks.count_columns, checks.finite)
+    return XGBObjective(name, loss, "mae", start)
 
 
 def _quantile(name: str, params: dict[str, Any]) -> XGBObjective:
@@ -218,8 +219,9 @@ def _quantile(name: str, params: dict[str, Any]) -> XGBObjective:
         method = "weibull" if weight is None else "inverted_cdf"
         return np.quantile(y.ravel(), levels, method=method, weights=weight)
 
-    like = Loss(parabola, len(levels) if len(levels) > 1 else None, check=checks.finite_column)
-    loss = _of_residuals(partial(smoothed.quantile, as_real(levels)), like)
+    n_outputs = len(levels) if len(levels) > 1 else None
+    derivatives = partial(smoothed.quantile, as_real(levels))
+    loss = _of_residuals(derivatives, n_outputs, checks.finite_column)
     section, settings = "quantile_loss_param", {"quantile_alpha": levels}
     return XGBObjective(name, loss, "quantile", start, section, settings)
 
